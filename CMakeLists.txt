@@ -1,0 +1,52 @@
+cmake_minimum_required(VERSION 3.22)
+project(tensorhaul VERSION 0.1.0 LANGUAGES C CXX)
+
+option(TENSORHAUL_CLI "Build the tensorhaul program" ON)
+option(TENSORHAUL_LIBRARY "Build and install the shared library" ON)
+option(TENSORHAUL_PYTHON "Build the Python extension" OFF)
+option(TENSORHAUL_TESTS "Build the C++ tests" OFF)
+option(TENSORHAUL_WERROR "Treat compiler warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_STANDARD_REQUIRED ON)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_CXX_VISIBILITY_PRESET hidden)
+set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
+
+include(GNUInstallDirs)
+include(cmake/dependencies.cmake)
+
+function(tensorhaul_warnings target)
+  target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow
+    $<$<BOOL:${TENSORHAUL_WERROR}>:-Werror>
+    # g++ 12 reports impossible overlaps inside std::string (its bug 105329).
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
+endfunction()
+
+# The program and the extension link the core statically, so that each stands alone.
+file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cc)
+add_library(tensorhaul_core STATIC ${core_sources})
+target_include_directories(tensorhaul_core PUBLIC include PRIVATE src)
+target_compile_definitions(tensorhaul_core PRIVATE TENSORHAUL_VERSION="${PROJECT_VERSION}")
+# A fused multiply-add rounds once where the references round twice.
+target_compile_options(tensorhaul_core PRIVATE -ffp-contract=off)
+target_link_libraries(tensorhaul_core PRIVATE ${tensorhaul_dependencies})
+tensorhaul_warnings(tensorhaul_core)
+
+if(TENSORHAUL_LIBRARY)
+  include(cmake/library.cmake)
+endif()
+if(TENSORHAUL_CLI)
+  add_subdirectory(cli)
+endif()
+if(TENSORHAUL_PYTHON)
+  add_subdirectory(python)
+endif()
+if(TENSORHAUL_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+endif()

@@ -1,0 +1,102 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <filesystem>
+#include <map>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "tensorhaul/dtype.h"
+#include "tensorhaul/export.h"
+#include "tensorhaul/job.h"
+#include "tensorhaul/sharding.h"
+#include "tensorhaul/tensor.h"
+
+namespace tensorhaul {
+
+// How to find and understand a checkpoint.
+struct SourceOptions {
+  // Picks in a folder that holds several checkpoints: the name of a file or an index, or a glob
+  // whose matches together are the checkpoint.
+  std::string weights{};
+  // Picks a Hugging Face variant, such as "fp16".
+  std::string variant{};
+  // Rows and columns of an FP8 block, used where the config gives none. The default is 128 x 128.
+  std::optional<std::array<int64_t, 2>> block_size{};
+  // Check each checksummed record that a read covers whole.
+  bool verify = true;
+};
+
+struct OpenOptions {
+  SourceOptions source{};
+  // Show each quantized weight as one floating tensor. If false, show the tensors as stored.
+  bool dequantize = true;
+  // Give MXFP4 weights their stored `_blocks` name and orientation, as torch's reader does.
+  bool keep_mxfp4_layout = false;
+};
+
+struct TensorInfo {
+  std::string name;
+  // What a read gives unless it asks for a cast.
+  DType dtype = DType::kU8;
+  Dims shape{};
+  // The quantization scheme that a read undoes; empty for a plain tensor.
+  std::string scheme{};
+  // Bytes in the files, scales included.
+  int64_t stored_bytes = 0;
+  // Whether an option such as `dtype`, which casts "every floating tensor", applies to this one.
+  // Not so for integers, nor for codes and scales that are shown as stored.
+  bool follows_dtype = false;
+};
+
+struct ReadRequest {
+  std::string name;
+  // Must have the selection's shape. Values are cast to its dtype.
+  TensorView destination{};
+  // The whole tensor if absent.
+  std::optional<Selection> selection{};
+  // The destination is newly allocated and untouched, so it may be given huge pages.
+  bool fresh_memory = false;
+};
+
+// An open checkpoint. Copies are cheap and share it, and any number of threads may use it at once.
+class TENSORHAUL_API Checkpoint {
+ public:
+  // Reads and validates the headers, but no weights. The format is recognised by content.
+  static Checkpoint Open(const std::filesystem::path& path, const OpenOptions& options = {});
+
+  const std::filesystem::path& path() const;
+  std::string_view format() const;
+  const std::vector<TensorInfo>& tensors() const;
+  const std::map<std::string, std::string>& metadata() const;
+  // What the user should hear of, such as tensors that an index leaves out.
+  const std::vector<std::string>& warnings() const;
+
+  // Null if there is no such tensor.
+  const TensorInfo* Find(std::string_view name) const;
+  // Throws kNoSuchTensor if there is none.
+  const TensorInfo& At(std::string_view name) const;
+
+  // Fills all destinations. Every request is checked before the first byte is written, and one
+  // error lists every mismatch. After a later failure the destinations' contents are unspecified.
+  void Read(std::span<const ReadRequest> requests, const JobOptions& job = {}) const;
+
+  // Reads one tensor, or part of it, into new memory.
+  Tensor Load(std::string_view name, std::optional<DType> dtype = {},
+              const std::optional<Selection>& selection = {}, const JobOptions& job = {}) const;
+
+  // Opaque outside the library.
+  struct State;
+  explicit Checkpoint(std::shared_ptr<const State> state);
+  const State& state() const { return *state_; }
+
+ private:
+  std::shared_ptr<const State> state_;
+};
+
+}  // namespace tensorhaul

@@ -1,0 +1,30 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <string_view>
+
+#include "tensorhaul/export.h"
+
+namespace tensorhaul {
+
+struct Progress {
+  int64_t done_bytes = 0;
+  int64_t total_bytes = 0;
+};
+
+// What one call may use. Its threads have all stopped when it returns or throws.
+struct JobOptions {
+  // 0 means the CPUs that this process may use, up to 16.
+  int threads = 0;
+  // Bounds the working memory, beyond destinations and the list of tensors. At least 4 MB.
+  int64_t max_memory = 256'000'000;
+  // Called about 20 times a second, on the calling thread. Return false to stop with kCancelled.
+  // What it throws stops the job too, and reaches the caller.
+  std::function<bool(const Progress&)> progress{};
+};
+
+// "5GB" is 5 * 10^9 bytes and "5GiB" is 5 * 2^30. Takes fractions, any case and plain numbers.
+TENSORHAUL_API int64_t ParseSize(std::string_view text);
+
+}  // namespace tensorhaul

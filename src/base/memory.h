@@ -1,0 +1,26 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <optional>
+
+#include "tensorhaul/tensor.h"
+
+namespace tensorhaul {
+
+// Asks for huge pages behind memory that nobody has touched yet: page faults otherwise cost more
+// than the read. Only a hint.
+void AdviseHugePages(void* data, int64_t bytes);
+
+// Reusable working memory, aligned to a cache line.
+class Scratch {
+ public:
+  // At least `bytes` long. Earlier contents and pointers are lost if it has to grow.
+  std::byte* Get(int64_t bytes);
+
+ private:
+  std::optional<Tensor> buffer_;
+  int64_t capacity_ = 0;
+};
+
+}  // namespace tensorhaul

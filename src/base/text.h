@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstddef>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+namespace tensorhaul {
+
+// ASCII only.
+std::string Lowercase(std::string_view text);
+
+// `text` without `suffix`, or nothing if it does not end so.
+std::optional<std::string_view> WithoutSuffix(std::string_view text, std::string_view suffix);
+
+// Bytes in the UTF-8 sequence that non-empty `text` starts with, or 0 if it is invalid.
+size_t Utf8SequenceLength(std::string_view text);
+bool IsUtf8(std::string_view text);
+
+// Orders runs of digits by value, so that "layers.2" comes before "layers.10".
+bool NaturalLess(std::string_view a, std::string_view b);
+
+// Matches all of `text` against a pattern in which `*` is any run of characters, dots included,
+// and nothing else is special. Returns what each `*` took; the earlier ones take the least.
+std::optional<std::vector<std::string_view>> MatchGlob(std::string_view pattern,
+                                                       std::string_view text);
+
+}  // namespace tensorhaul

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <atomic>
+#include <chrono>
+#include <cstdint>
+#include <functional>
+#include <thread>
+#include <vector>
+
+#include "base/memory.h"
+#include "tensorhaul/job.h"
+
+namespace tensorhaul::exec {
+
+// One thread's working memory. Each buffer has one user, so that the stages can nest.
+struct Worker {
+  Scratch fetched;  // Bytes as they lie in a file.
+  Scratch values;   // A tile on its way to a strided destination.
+  Scratch codes;
+  Scratch scales;
+  Scratch decoded;
+  Scratch slab;  // For the caller of a read; at most Job::slab_budget() bytes.
+};
+
+// The threads, budget, progress and cancellation of one call. Threads live only inside
+// ParallelFor, so a process may fork at any other time and go on using the library.
+class Job {
+ public:
+  // `total_bytes` is what the progress counts up to, and keeps small jobs on one thread.
+  Job(const JobOptions& options, int64_t total_bytes);
+
+  // Runs task(0) ... task(count - 1), starting them in order, in the default floating-point
+  // environment. The first exception stops the rest, and is rethrown once all threads have ended.
+  void ParallelFor(int64_t count, const std::function<void(int64_t, Worker&)>& task);
+
+  void AddProgress(int64_t bytes) { done_bytes_.fetch_add(bytes, std::memory_order_relaxed); }
+
+  // Calls the progress callback if it is due and this is the thread that made the job. Tasks that
+  // run long should call it. Throws if the job is to stop.
+  void Poll();
+  // Calls the progress callback now: the last chance to cancel before something is published.
+  void Report();
+
+  int threads() const { return static_cast<int>(workers_.size()); }
+  // The bytes that each worker may hold besides its tiles.
+  int64_t slab_budget() const { return slab_budget_; }
+
+ private:
+  JobOptions options_;
+  int64_t total_bytes_;
+  int64_t slab_budget_;
+  std::vector<Worker> workers_;
+  std::thread::id owner_ = std::this_thread::get_id();
+  std::chrono::steady_clock::time_point last_report_ = std::chrono::steady_clock::now();
+  std::atomic<int64_t> done_bytes_ = 0;
+  std::atomic<bool> stopping_ = false;
+};
+
+}  // namespace tensorhaul::exec

@@ -1,0 +1,161 @@
+#include "io/source.h"
+
+#include <fcntl.h>
+#include <sys/resource.h>
+
+#include <algorithm>
+#include <atomic>
+
+#include "base/fail.h"
+#include "io/system.h"
+
+namespace tensorhaul::io {
+namespace {
+
+std::atomic<int64_t> kept_descriptors = 0;
+
+// The job that hosts us needs descriptors too, so we keep at most a quarter of them.
+bool ClaimDescriptor() {
+  rlimit limit{};
+  getrlimit(RLIMIT_NOFILE, &limit);
+  if (++kept_descriptors <= static_cast<int64_t>(limit.rlim_cur / 4)) return true;
+  --kept_descriptors;
+  return false;
+}
+
+class FileSource final : public Source {
+ public:
+  explicit FileSource(const std::filesystem::path& path)
+      : name_(path.string()), absolute_(std::filesystem::absolute(path).string()) {
+    Descriptor file = Open();
+    opened_ = Status(file);
+    if (!S_ISREG(opened_.st_mode)) Fail(ErrorKind::kUnsupported, name_, "not a regular file");
+    if (ClaimDescriptor()) kept_ = std::move(file);
+  }
+  FileSource(const FileSource&) = delete;
+  FileSource& operator=(const FileSource&) = delete;
+  ~FileSource() override {
+    if (kept_.valid()) --kept_descriptors;
+  }
+
+  const std::string& name() const override { return name_; }
+  int64_t size() const override { return opened_.st_size; }
+
+  void ReadAt(int64_t offset, std::span<std::byte> out) const override {
+    CheckRange(offset, std::ssize(out));
+    const Descriptor reopened = kept_.valid() ? Descriptor() : Reopen();
+    const int fd = kept_.valid() ? kept_.get() : reopened.get();
+    while (!out.empty()) {
+      const ssize_t got =
+          Uninterrupted([&] { return CurrentSystem().Pread(fd, out.data(), out.size(), offset); });
+      if (got < 0) FailSystem(name_, "read", errno);
+      if (got == 0) {
+        Fail(ErrorKind::kTruncated, name_, "the file was truncated while it was being read");
+      }
+      out = out.subspan(got);
+      offset += got;
+    }
+  }
+
+  void CheckUnchanged() const override {
+    if (kept_.valid()) {
+      CheckSame(kept_);
+    } else {
+      Reopen();
+    }
+  }
+
+ private:
+  Descriptor Open() const {
+    // Without O_NONBLOCK, opening a named pipe would wait for ever.
+    Descriptor file = Descriptor::Open(absolute_.c_str(), O_RDONLY | O_NONBLOCK);
+    if (!file.valid()) FailSystem(name_, "open", errno);
+    return file;
+  }
+
+  Descriptor Reopen() const {
+    Descriptor file = Open();
+    CheckSame(file);
+    return file;
+  }
+
+  struct stat Status(const Descriptor& file) const {
+    struct stat status{};
+    if (Uninterrupted([&] { return CurrentSystem().Fstat(file.get(), &status); }) < 0) {
+      FailSystem(name_, "read", errno);
+    }
+    return status;
+  }
+
+  void CheckSame(const Descriptor& file) const {
+    const struct stat now = Status(file);
+    if (now.st_ino != opened_.st_ino || now.st_size != opened_.st_size ||
+        now.st_mtim.tv_sec != opened_.st_mtim.tv_sec ||
+        now.st_mtim.tv_nsec != opened_.st_mtim.tv_nsec) {
+      Fail(ErrorKind::kCorrupt, name_, "the file has changed since it was opened; open it again");
+    }
+  }
+
+  std::string name_;
+  std::string absolute_;
+  struct stat opened_{};
+  Descriptor kept_;
+};
+
+class MemorySource final : public Source {
+ public:
+  MemorySource(std::span<const std::byte> bytes, std::string name,
+               std::shared_ptr<const void> owner)
+      : bytes_(bytes), name_(std::move(name)), owner_(std::move(owner)) {}
+
+  const std::string& name() const override { return name_; }
+  int64_t size() const override { return std::ssize(bytes_); }
+  const std::byte* memory() const override { return bytes_.data(); }
+
+  void ReadAt(int64_t offset, std::span<std::byte> out) const override {
+    CheckRange(offset, std::ssize(out));
+    std::ranges::copy(bytes_.subspan(offset, out.size()), out.begin());
+  }
+
+ private:
+  std::span<const std::byte> bytes_;
+  std::string name_;
+  std::shared_ptr<const void> owner_;
+};
+
+}  // namespace
+
+void Source::CheckRange(int64_t offset, int64_t length) const {
+  if (offset < 0 || length < 0 || offset > size() || length > size() - offset) {
+    Fail(ErrorKind::kTruncated, name(),
+         "truncated: {} bytes are needed at offset {}, but it has {}", length, offset, size());
+  }
+}
+
+std::string Source::ReadString(int64_t offset, int64_t length) const {
+  CheckRange(offset, length);
+  std::string text(length, '\0');
+  ReadAt(offset, std::as_writable_bytes(std::span(text)));
+  return text;
+}
+
+SourcePtr OpenFile(const std::filesystem::path& path) {
+  if (path.empty()) Fail(ErrorKind::kInvalidArgument, "", "the path is empty");
+  return std::make_shared<FileSource>(path);
+}
+
+SourcePtr WrapMemory(std::span<const std::byte> bytes, std::string name,
+                     std::shared_ptr<const void> owner) {
+  return std::make_shared<MemorySource>(bytes, std::move(name), std::move(owner));
+}
+
+std::string ReadSmallFile(const std::filesystem::path& path, int64_t limit) {
+  const SourcePtr file = OpenFile(path);
+  if (file->size() > limit) {
+    Fail(ErrorKind::kUnsupported, file->name(), "has {} bytes; the limit for such a file is {}",
+         file->size(), limit);
+  }
+  return file->ReadString(0, file->size());
+}
+
+}  // namespace tensorhaul::io

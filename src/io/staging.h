@@ -1,0 +1,52 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <string>
+#include <string_view>
+
+#include "io/output_file.h"
+#include "io/system.h"
+
+namespace tensorhaul::io {
+
+// A file or folder under construction, which appears at its target whole or not at all.
+// It is built in a hidden, locked work folder that is removed on destruction. The work folders of
+// killed runs for the same target are recovered and removed on construction.
+class Staging {
+ public:
+  enum class Kind { kFile, kFolder };
+
+  // Creates missing parent folders. Whether the target may be replaced is the caller's decision.
+  Staging(const std::filesystem::path& target, Kind kind);
+  Staging(const Staging&) = delete;
+  Staging& operator=(const Staging&) = delete;
+  ~Staging();
+
+  // Throws if the target's file system has fewer than `bytes` free.
+  void RequireSpace(int64_t bytes) const;
+
+  // A file of the folder, by its relative path; or, with no name, the one file.
+  // Each must be finished before Publish.
+  OutputFile Create(std::string_view name = {}) const;
+
+  // Replaces the target. An existing folder keeps each entry that the new one lacks, unless
+  // `is_outdated` says that it is part of what is being replaced.
+  void Publish(const std::function<bool(const std::string&)>& is_outdated = {});
+
+  // Completes or undoes what killed runs left half done at `target`.
+  static void Recover(const std::filesystem::path& target);
+
+ private:
+  std::filesystem::path shown_;
+  std::filesystem::path target_;
+  Kind kind_;
+  std::filesystem::path work_;
+  Descriptor lock_;
+};
+
+// Whether a folder's entry is the work folder of a Staging.
+bool IsWorkFolderName(std::string_view name);
+
+}  // namespace tensorhaul::io
