@@ -1,11 +1,40 @@
 #include "formats/catalog.h"
 
 #include <algorithm>
+#include <mutex>
 
 #include "base/dtypes.h"
 #include "base/fail.h"
 
 namespace tensorhaul::formats {
+
+class ChunkLocator {
+ public:
+  explicit ChunkLocator(std::function<Chunk()> locate) : locate_(std::move(locate)) {}
+
+  const Chunk& Get() {
+    const std::scoped_lock lock(mutex_);
+    if (chunk_ == nullptr) chunk_ = std::make_unique<Chunk>(locate_());
+    return *chunk_;
+  }
+
+ private:
+  std::mutex mutex_;
+  std::function<Chunk()> locate_;
+  std::unique_ptr<Chunk> chunk_;
+};
+
+const Chunk& Chunk::Located() const { return locator != nullptr ? locator->Get() : *this; }
+
+Chunk Chunk::Deferred(Box box, io::SourcePtr file, std::function<Chunk()> locate) {
+  // The offset lies outside every source, so that a read which skips Located() fails.
+  Dims strides(box.shape.size(), 0);
+  return {.box = std::move(box),
+          .strides = std::move(strides),
+          .source = std::move(file),
+          .offset = -1,
+          .locator = std::make_shared<ChunkLocator>(std::move(locate))};
+}
 
 StoredTensor StoredTensor::Dense(std::string name, DType dtype, Dims shape, io::SourcePtr source,
                                  int64_t offset) {

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <map>
 #include <memory>
 #include <optional>
@@ -12,6 +13,10 @@
 #include "base/json.h"
 #include "io/source.h"
 #include "tensorhaul/dtype.h"
+
+namespace tensorhaul {
+struct Value;
+}  // namespace tensorhaul
 
 namespace tensorhaul::formats {
 
@@ -34,6 +39,8 @@ struct Fixups {
   bool operator==(const Fixups&) const = default;
 };
 
+class ChunkLocator;
+
 // Where one box of a tensor lies. The format has checked that all of it is within the source.
 struct Chunk {
   Box box{};
@@ -42,6 +49,15 @@ struct Chunk {
   int64_t offset = 0;  // In bytes, of the box's first element. Not necessarily aligned.
   std::shared_ptr<const Record> record{};
   Fixups fixups{};
+  // Set where finding the elements takes a read of its own, which a DCP folder with a million
+  // chunks cannot afford on opening. Only `box` and the name of `source` then mean anything.
+  std::shared_ptr<ChunkLocator> locator{};
+
+  // The chunk with all its fields. Call it only for a chunk whose elements are wanted.
+  const Chunk& Located() const;
+
+  // A chunk of `file` that `locate` finds on first use, on any thread.
+  static Chunk Deferred(Box box, io::SourcePtr file, std::function<Chunk()> locate);
 };
 
 // A tensor as the files hold it. Its chunks are not empty, and cover it exactly once.
@@ -77,6 +93,8 @@ struct Catalog {
   std::vector<StoredPtr> tensors;  // Their names are unique.
   std::map<std::string, std::string> metadata;
   std::vector<std::string> warnings;
+  // What was saved, with each tensor by its name; null for a format that holds only tensors.
+  std::shared_ptr<const Value> tree;
 
   // The model's config.json, or null, and the file that it came from.
   Json config;
