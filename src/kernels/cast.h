@@ -1,0 +1,23 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "tensorhaul/dtype.h"
+
+namespace tensorhaul::kernels {
+
+// False where a cast would drop an imaginary part, or where a type packs several values in a byte.
+bool CanCast(DType from, DType to);
+
+// Converts as torch does. Returns false, with `out` unspecified, if a value lies outside the range
+// of an integer `to`, where torch would wrap it. Neither pointer needs alignment.
+[[nodiscard]] bool Cast(DType from, const std::byte* in, DType to, std::byte* out, int64_t count,
+                        bool stream = false);
+
+// These work in place on `count` elements.
+void SwapBytes(DType dtype, std::byte* values, int64_t count);
+void Conjugate(DType dtype, std::byte* values, int64_t count);
+void Negate(DType dtype, std::byte* values, int64_t count);
+
+}  // namespace tensorhaul::kernels

@@ -1,0 +1,69 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "tensorhaul/dtype.h"
+
+namespace tensorhaul::kernels {
+
+// How a row is divided among scales: the first takes `first` elements, each later one `size`.
+struct Groups {
+  int64_t first;
+  int64_t size;
+};
+
+// A table of 16 values is stored as byte planes: the lowest byte of each value, then the next.
+inline constexpr int64_t kTableEntries = 16;
+// The 4-bit codes that share a table.
+inline constexpr int64_t kNibbleGroup = 32;
+
+// Rows of bytes, `stride` bytes apart.
+template <typename Byte>
+struct BasicRows {
+  Byte* data;
+  int64_t stride;
+};
+using Rows = BasicRows<std::byte>;
+using ConstRows = BasicRows<const std::byte>;
+
+// The inner loops, for one instruction set. Every set gives the bits of ScalarKernels(). Byte
+// pointers need no alignment. `stream` allows stores that bypass the cache; call `fence` before
+// another thread may read what they wrote.
+struct Kernels {
+  const char* name;
+
+  // Exact. `from` is a floating type of 8 or 16 bits.
+  void (*widen)(DType from, const std::byte* in, float* out, int64_t count);
+  // Rounds to nearest even, and overflows as torch does. `to` is a floating type of 8 or 16 bits.
+  void (*narrow)(DType to, const float* in, std::byte* out, int64_t count);
+  // Multiplies each group by its scale. Every NaN becomes the same one, since CPUs differ there.
+  void (*scale)(float* values, int64_t count, const float* scales, Groups groups);
+
+  // Scaled E4M3 to bfloat16. Each group has a table of its results for codes 0 to 15; the larger
+  // codes differ from those only by a power of two, so the scale must be far from the ends of the
+  // range. Returns false, with `out` unspecified, if a code is NaN.
+  bool (*expand_e4m3)(const std::byte* codes, int64_t count, const std::byte* tables, Groups groups,
+                      std::byte* out, bool stream);
+  // Looks up 4-bit codes, low nibble first. Group g uses table `table_ids[g]`, of `width` (2 or 4)
+  // planes.
+  void (*lookup_nibbles)(const std::byte* codes, int64_t count, const std::byte* tables,
+                         const std::byte* table_ids, int64_t width, std::byte* out);
+
+  // out[c][r] = in[r][c], for elements of `width` bytes.
+  void (*transpose)(ConstRows in, Rows out, int64_t rows, int64_t columns, int64_t width);
+  void (*copy_rows)(ConstRows in, Rows out, int64_t rows, int64_t bytes, bool stream);
+  void (*fence)();
+};
+
+const Kernels& ScalarKernels();
+
+// Asks Highway each time, so that a test can step through the targets.
+const Kernels& DispatchKernels();
+
+inline const Kernels& BestKernels() {
+  static const Kernels& best = DispatchKernels();
+  return best;
+}
+
+}  // namespace tensorhaul::kernels

@@ -1,0 +1,119 @@
+// Decoding by table look-up. Part of simd.cc, which includes it once for each target.
+
+using Bytes16 = hn::Full128<uint8_t>;
+using TableBytes = hn::FixedTag<uint8_t, TENSORHAUL_HAS_AVX2 ? 32 : 16>;
+using TableVec = hn::Vec<TableBytes>;
+inline constexpr int64_t kTableLanes = hn::MaxLanes(TableBytes());
+
+template <bool kStream>
+HWY_INLINE void ExpandLanes(const std::byte* codes, TableVec low_plane, TableVec high_plane,
+                            TableVec& largest, std::byte* out) {
+  const TableBytes d;
+  const hn::Repartition<uint16_t, TableBytes> d16;
+  const TableVec code = LoadBytes(d, codes);
+  const TableVec magnitude = hn::And(code, hn::Set(d, 0x7F));
+  largest = hn::Max(largest, magnitude);
+  // Subnormal codes are their own entry; the others share entries 8 to 15.
+  const TableVec entry = hn::Min(magnitude, hn::Or(hn::And(code, hn::Set(d, 7)), hn::Set(d, 8)));
+  const TableVec doublings = hn::Sub(magnitude, entry);  // Times 8.
+  const TableVec low = hn::TableLookupBytes(low_plane, entry);
+  const TableVec high = hn::Xor(hn::TableLookupBytes(high_plane, entry), hn::Xor(code, magnitude));
+  const TableVec zero = hn::Zero(d);
+  auto first = hn::Add(hn::BitCast(d16, hn::InterleaveLower(d, low, high)),
+                       hn::ShiftLeft<4>(hn::BitCast(d16, hn::InterleaveLower(d, doublings, zero))));
+  auto second =
+      hn::Add(hn::BitCast(d16, hn::InterleaveUpper(d, low, high)),
+              hn::ShiftLeft<4>(hn::BitCast(d16, hn::InterleaveUpper(d, doublings, zero))));
+  if constexpr (kTableLanes == 32) {
+    // Interleaving works within each 16 bytes.
+    const auto lower = hn::ConcatLowerLower(d16, second, first);
+    second = hn::ConcatUpperUpper(d16, second, first);
+    first = lower;
+  }
+  if constexpr (kStream) {
+    StreamBytes(first, d16, out);
+    StreamBytes(second, d16, out + kTableLanes);
+  } else {
+    StoreBytes(first, d16, out);
+    StoreBytes(second, d16, out + kTableLanes);
+  }
+}
+
+bool ExpandE4m3(const std::byte* codes, int64_t count, const std::byte* tables, Groups groups,
+                std::byte* out, bool stream) {
+  const TableBytes d;
+  TableVec largest = hn::Zero(d);
+  for (int64_t i = 0, size = groups.first; i < count; size = groups.size) {
+    const int64_t end = i + std::min(size, count - i);
+    const TableVec low = hn::LoadDup128(d, reinterpret_cast<const uint8_t*>(tables));
+    const TableVec high =
+        hn::LoadDup128(d, reinterpret_cast<const uint8_t*>(tables) + kTableEntries);
+    tables += 2 * kTableEntries;
+    // Streaming pays only for whole cache lines.
+    if (stream && reinterpret_cast<uintptr_t>(out + (2 * i)) % kCacheLine == 0) {
+      for (; i + kTableLanes <= end; i += kTableLanes) {
+        ExpandLanes<true>(codes + i, low, high, largest, out + (2 * i));
+      }
+    }
+    for (; i + kTableLanes <= end; i += kTableLanes) {
+      ExpandLanes<false>(codes + i, low, high, largest, out + (2 * i));
+    }
+    if (i == end) continue;
+    std::byte rest[kTableLanes] = {};
+    std::byte values[2 * kTableLanes];
+    std::memcpy(rest, codes + i, end - i);
+    ExpandLanes<false>(rest, low, high, largest, values);
+    std::memcpy(out + (2 * i), values, 2 * (end - i));
+    i = end;
+  }
+  return hn::AllFalse(d, hn::Eq(largest, hn::Set(d, 0x7F)));
+}
+
+// Writes the 16 values of `entries`.
+template <int64_t kWidth>
+HWY_INLINE void LookupLanes(hn::Vec<Bytes16> entries, const std::byte* table, std::byte* out) {
+  const Bytes16 d;
+  hn::Vec<Bytes16> pairs[kWidth];
+  for (int64_t plane = 0; plane < kWidth; plane += 2) {
+    const auto low = hn::TableLookupBytes(LoadBytes(d, table + (plane * kTableEntries)), entries);
+    const auto high =
+        hn::TableLookupBytes(LoadBytes(d, table + ((plane + 1) * kTableEntries)), entries);
+    pairs[plane] = hn::InterleaveLower(d, low, high);
+    pairs[plane + 1] = hn::InterleaveUpper(d, low, high);
+  }
+  for (int64_t half = 0; half < 2; ++half) {
+    if constexpr (kWidth == 2) {
+      StoreBytes(pairs[half], d, out + (16 * half));
+    } else {
+      const hn::Full128<uint16_t> d16;
+      const auto low = hn::BitCast(d16, pairs[half]);
+      const auto high = hn::BitCast(d16, pairs[half + 2]);
+      StoreBytes(hn::InterleaveLower(d16, low, high), d16, out + (32 * half));
+      StoreBytes(hn::InterleaveUpper(d16, low, high), d16, out + (32 * half) + 16);
+    }
+  }
+}
+
+template <int64_t kWidth>
+void LookupGroups(const std::byte* codes, int64_t groups, const std::byte* tables,
+                  const std::byte* table_ids, std::byte* out) {
+  const Bytes16 d;
+  for (int64_t g = 0; g < groups; ++g, out += kNibbleGroup * kWidth) {
+    const std::byte* table = tables + (std::to_integer<int>(table_ids[g]) * kWidth * kTableEntries);
+    const auto packed = LoadBytes(d, codes + (g * kNibbleGroup / 2));
+    const auto even = hn::And(packed, hn::Set(d, 15));
+    const auto odd = hn::ShiftRight<4>(packed);
+    LookupLanes<kWidth>(hn::InterleaveLower(d, even, odd), table, out);
+    LookupLanes<kWidth>(hn::InterleaveUpper(d, even, odd), table, out + (16 * kWidth));
+  }
+}
+
+void LookupNibbles(const std::byte* codes, int64_t count, const std::byte* tables,
+                   const std::byte* table_ids, int64_t width, std::byte* out) {
+  const int64_t groups = count / kNibbleGroup;
+  (width == 2 ? LookupGroups<2> : LookupGroups<4>)(codes, groups, tables, table_ids, out);
+  if (const int64_t done = groups * kNibbleGroup; done < count) {
+    ScalarKernels().lookup_nibbles(codes + (done / 2), count - done, tables, table_ids + groups,
+                                   width, out + (done * width));
+  }
+}
