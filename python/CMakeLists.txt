@@ -1,0 +1,25 @@
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
+  OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
+find_package(nanobind CONFIG REQUIRED)
+
+file(GLOB binding_sources CONFIGURE_DEPENDS binding/*.cc)
+nanobind_add_module(_core NB_SUPPRESS_WARNINGS NB_DOMAIN tensorhaul ${binding_sources})
+target_link_libraries(_core PRIVATE tensorhaul_core)
+target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
+tensorhaul_warnings(_core)
+
+nanobind_add_stub(_core_stub MODULE _core OUTPUT _core.pyi
+  PYTHON_PATH ${CMAKE_CURRENT_BINARY_DIR} DEPENDS _core)
+
+if(SKBUILD)
+  install(TARGETS _core DESTINATION tensorhaul)
+  install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi DESTINATION tensorhaul)
+else()
+  # Makes the package importable from the source tree.
+  add_custom_target(python_package ALL
+    COMMAND ${CMAKE_COMMAND} -E create_symlink $<TARGET_FILE:_core>
+      ${CMAKE_CURRENT_SOURCE_DIR}/tensorhaul/$<TARGET_FILE_NAME:_core>
+    COMMAND ${CMAKE_COMMAND} -E copy_if_different _core.pyi ${CMAKE_CURRENT_SOURCE_DIR}/tensorhaul)
+  add_dependencies(python_package _core_stub)
+endif()

@@ -70,6 +70,9 @@ class TENSORHAUL_API Checkpoint {
   // Reads and validates the headers, but no weights. The format is recognised by content.
   static Checkpoint Open(const std::filesystem::path& path, const OpenOptions& options = {});
 
+  // The same checkpoint as if opened with `dequantize` false.
+  Checkpoint AsStored() const;
+
   const std::filesystem::path& path() const;
   std::string_view format() const;
   const std::vector<TensorInfo>& tensors() const;
@@ -91,7 +94,7 @@ class TENSORHAUL_API Checkpoint {
               const std::optional<Selection>& selection = {}, const JobOptions& job = {}) const;
 
   // Opaque outside the library.
-  struct State;
+  struct __attribute__((visibility("hidden"))) State;
   explicit Checkpoint(std::shared_ptr<const State> state);
   const State& state() const { return *state_; }
 

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <functional>
+#include <string>
 #include <string_view>
 
 #include "tensorhaul/export.h"
@@ -26,5 +27,8 @@ struct JobOptions {
 
 // "5GB" is 5 * 10^9 bytes and "5GiB" is 5 * 2^30. Takes fractions, any case and plain numbers.
 TENSORHAUL_API int64_t ParseSize(std::string_view text);
+
+// For people, in decimal units: "1.25 GB".
+TENSORHAUL_API std::string FormatSize(int64_t bytes);
 
 }  // namespace tensorhaul

@@ -126,4 +126,12 @@ int64_t ParseSize(std::string_view text) {
   return std::llround(number);
 }
 
+std::string FormatSize(int64_t bytes) {
+  constexpr std::array<std::string_view, 6> kUnits = {"B", "kB", "MB", "GB", "TB", "PB"};
+  auto size = static_cast<double>(bytes);
+  size_t unit = 0;
+  for (; size >= 999.5 && unit + 1 < kUnits.size(); ++unit) size /= 1000;
+  return fmt::format("{:.3g} {}", size, kUnits[unit]);
+}
+
 }  // namespace tensorhaul

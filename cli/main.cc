@@ -1,0 +1,137 @@
+// The command line's grammar.
+#include <CLI/CLI.hpp>
+#include <cstdio>
+
+#include "commands.h"
+#include "tensorhaul/error.h"
+#include "tensorhaul/version.h"
+#include "terminal.h"
+
+namespace tensorhaul::cli {
+namespace {
+
+constexpr int kExitError = 2;
+
+// An option whose text a library function parses.
+void AddParsed(CLI::App& command, const std::string& name, const std::string& type,
+               const std::string& help, const std::function<void(const std::string&)>& parse) {
+  command.add_option_function<std::string>(name, parse, help)->type_name(type);
+}
+
+void AddRepeated(CLI::App& command, const std::string& name, const std::string& type,
+                 const std::string& help, std::vector<std::string>& values) {
+  // Taken one by one, since CLI11 would split a list's values that look like "[a,b]".
+  command
+      .add_option_function<std::string>(
+          name, [&values](const std::string& value) { values.push_back(value); }, help)
+      ->type_name(type)
+      ->trigger_on_parse();
+}
+
+std::array<int64_t, 2> ParseBlockSize(const std::string& text) {
+  const size_t split = text.find_first_of("xX,");
+  std::array<int64_t, 2> block{};
+  if (!CLI::detail::lexical_cast(text.substr(0, split), block[0]) ||
+      !CLI::detail::lexical_cast(text.substr(split == std::string::npos ? 0 : split + 1),
+                                 block[1])) {
+    throw CLI::ValidationError("--block-size", "write it like 128 or 64x128");
+  }
+  return block;
+}
+
+void AddSourceOptions(CLI::App& command, SourceOptions& source) {
+  command
+      .add_option("--weights", source.weights,
+                  "The file, index or glob to read in a folder that holds several")
+      ->type_name("NAME");
+  command.add_option("--variant", source.variant, "The variant to read, such as fp16")
+      ->type_name("NAME");
+  AddParsed(command, "--block-size", "RxC", "The FP8 block, where the config has none (128x128)",
+            [&](const std::string& text) { source.block_size = ParseBlockSize(text); });
+}
+
+void AddJobOptions(CLI::App& command, JobOptions& job) {
+  AddParsed(command, "--max-memory", "SIZE", "The working memory to stay within (256MB)",
+            [&](const std::string& text) { job.max_memory = ParseSize(text); });
+  command.add_option("--threads", job.threads, "The threads to use (the CPUs, up to 16)")
+      ->type_name("N");
+}
+
+void AddConvertOptions(CLI::App& command, Arguments& arguments) {
+  ConvertOptions& options = arguments.options;
+  command.add_option("SRC", arguments.source, "A checkpoint file or folder")->required();
+  command.add_option("DST", arguments.destination, "A .safetensors file, or a Hugging Face folder")
+      ->required();
+  command.add_flag("--dequantize{auto}")
+      ->description("Dequantize to the config's dtype, else bf16; choose with --dequantize=f16")
+      ->each([&](const std::string& text) {
+        options.dequantize = true;
+        if (text != "auto") options.dequantize_dtype = ParseDType(text);
+      });
+  AddParsed(command, "--dtype", "DTYPE", "Dequantize, and cast every floating tensor",
+            [&](const std::string& text) { options.dtype = ParseDType(text); });
+  AddRepeated(command, "--include", "GLOB", "Keep only the tensors that match; repeatable",
+              options.include);
+  AddRepeated(command, "--exclude", "GLOB", "Drop the tensors that match; repeatable",
+              options.exclude);
+  AddRepeated(command, "--rename", "OLD=NEW", "Rename, as in 'model.*=net.*'; repeatable",
+              options.rename);
+  AddParsed(command, "--max-shard-size", "SIZE", "The most in one file of a folder (5GB)",
+            [&](const std::string& text) { options.max_shard_size = ParseSize(text); });
+  command.add_flag("--force", options.force, "Replace an existing checkpoint");
+  AddJobOptions(command, options.job);
+  AddSourceOptions(command, options.source);
+}
+
+int Run(int argc, char** argv) {
+  CLI::App app("Inspect, convert and dequantize model checkpoints.", "tensorhaul");
+  app.set_version_flag("--version", "tensorhaul " + std::string(Version()));
+  app.require_subcommand(0, 1);
+  Arguments arguments;
+  int status = kExitError;
+  const auto add_command = [&](const char* name, const char* help, const std::string& examples,
+                               int (*run)(const Arguments&)) -> CLI::App& {
+    return *app.add_subcommand(name, help)
+                ->footer("Examples:\n" + examples)
+                ->callback([&arguments, &status, run] { status = run(arguments); });
+  };
+
+  CLI::App& inspect = add_command("inspect", "Describe a checkpoint from its headers",
+                                  "  tensorhaul inspect DeepSeek-V3\n"
+                                  "  tensorhaul inspect model.safetensors --json",
+                                  RunInspect);
+  inspect.add_option("SRC", arguments.source, "A checkpoint file or folder")->required();
+  inspect.add_flag("--json", arguments.json, "Print JSON, with every tensor");
+  AddSourceOptions(inspect, arguments.options.source);
+
+  AddConvertOptions(
+      add_command("convert", "Write a checkpoint anew, in bounded memory",
+                  "  tensorhaul convert Qwen3-8B-FP8 Qwen3-8B-BF16 --dequantize\n"
+                  "  tensorhaul convert model head.safetensors --include 'lm_head.*' --dtype f32",
+                  RunConvert),
+      arguments);
+
+  try {
+    app.parse(argc, argv);
+  } catch (const CLI::ParseError& error) {
+    return app.exit(error) == 0 ? 0 : kExitError;
+  }
+  if (app.get_subcommands().empty()) std::fputs(app.help().c_str(), stderr);
+  return status;
+}
+
+}  // namespace
+}  // namespace tensorhaul::cli
+
+int main(int argc, char** argv) {
+  tensorhaul::cli::IgnoreWriteSignals();
+  try {
+    return tensorhaul::cli::Run(argc, argv);
+  } catch (const std::bad_alloc&) {
+    std::fputs("tensorhaul: error: out of memory\n", stderr);
+  } catch (const std::exception& error) {
+    std::fprintf(stderr, "tensorhaul: error: %s\n", error.what());
+  }
+  tensorhaul::cli::RaisePendingSignal();
+  return tensorhaul::cli::kExitError;
+}

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <span>
+#include <string>
+
+#include "tensorhaul/convert.h"
+#include "tensorhaul/export.h"
+#include "tensorhaul/tensor.h"
+
+namespace tensorhaul {
+
+struct NamedTensor {
+  std::string name;
+  ConstTensorView view;  // Strides may be zero, but not negative.
+};
+
+struct SaveOptions {
+  // For the safetensors header.
+  std::map<std::string, std::string> metadata{};
+  int64_t max_shard_size = 5'000'000'000;
+  JobOptions job{};
+};
+
+// Writes tensors from memory, choosing the format as Convert does. Replaces an existing checkpoint,
+// atomically.
+TENSORHAUL_API WriteResult Save(std::span<const NamedTensor> tensors,
+                                const std::filesystem::path& destination,
+                                const SaveOptions& options = {});
+
+}  // namespace tensorhaul

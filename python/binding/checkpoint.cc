@@ -1,0 +1,106 @@
+#include "tensorhaul/checkpoint.h"
+
+#include "common.h"
+
+namespace tensorhaul::binding {
+namespace {
+
+// For each dimension, (start, stop, step) triples.
+using Ranges = std::vector<std::vector<std::tuple<int64_t, int64_t, int64_t>>>;
+// A tensor's name, the destination, its dtype, and the selection.
+using Request = std::tuple<std::string, Array, std::string, std::optional<Ranges>>;
+
+Selection ToSelection(const Ranges& ranges) {
+  Selection selection(ranges.size());
+  for (size_t d = 0; d < ranges.size(); ++d) {
+    for (const auto& [start, stop, step] : ranges[d]) selection[d].push_back({start, stop, step});
+  }
+  return selection;
+}
+
+void Read(const Checkpoint& checkpoint, const std::vector<Request>& requests, bool fresh_memory,
+          std::optional<int> threads) {
+  std::vector<ReadRequest> reads;
+  reads.reserve(requests.size());
+  for (const auto& [name, array, dtype, ranges] : requests) {
+    reads.push_back({name, ViewOf(array, dtype),
+                     ranges ? std::optional(ToSelection(*ranges)) : std::nullopt, fresh_memory});
+  }
+  const nb::gil_scoped_release released;
+  checkpoint.Read(reads, MakeJob(threads));
+}
+
+// A placement is (dimension, split factor), with None for what it lacks.
+using PlacementFields = std::pair<std::optional<int64_t>, std::optional<int64_t>>;
+
+void InitSharding(Sharding* self, Dims mesh, const std::vector<PlacementFields>& fields,
+                  int64_t rank) {
+  std::vector<Placement> placements;
+  for (const auto& [dim, split_factor] : fields) {
+    if (!dim) {
+      placements.push_back(Placement::Replicate());
+    } else {
+      placements.push_back(split_factor ? Placement::StridedShard(*dim, *split_factor)
+                                        : Placement::Shard(*dim));
+    }
+  }
+  new (self) Sharding(std::move(mesh), std::move(placements), rank);
+}
+
+std::vector<std::vector<std::pair<int64_t, int64_t>>> Intervals(const Sharding& sharding,
+                                                                const Dims& shape) {
+  std::vector<std::vector<std::pair<int64_t, int64_t>>> result;
+  for (const auto& intervals : sharding.Intervals(shape)) {
+    auto& pairs = result.emplace_back();
+    for (const Interval& interval : intervals) pairs.emplace_back(interval.start, interval.stop);
+  }
+  return result;
+}
+
+}  // namespace
+
+void BindCheckpoint(nb::module_& module) {
+  nb::class_<Sharding>(module, "Sharding")
+      .def("__init__", InitSharding, "mesh"_a, "placements"_a, "rank"_a)
+      .def("intervals", Intervals, "shape"_a);
+
+  nb::class_<SourceOptions>(module, "SourceOptions")
+      .def(nb::init<std::string, std::string, std::optional<std::array<int64_t, 2>>, bool>(),
+           "weights"_a, "variant"_a, "block_size"_a.none(), "verify"_a);
+
+  nb::class_<TensorInfo>(module, "TensorInfo")
+      .def_ro("name", &TensorInfo::name)
+      .def_prop_ro("dtype", [](const TensorInfo& info) { return DTypeName(info.dtype); })
+      .def_ro("shape", &TensorInfo::shape)
+      .def_ro("scheme", &TensorInfo::scheme)
+      .def_ro("follows_dtype", &TensorInfo::follows_dtype);
+
+  nb::class_<Checkpoint>(module, "Checkpoint")
+      .def_static(
+          "open",
+          [](const std::filesystem::path& path, const SourceOptions& source, bool dequantize,
+             bool keep_mxfp4_layout) {
+            return Checkpoint::Open(path, {source, dequantize, keep_mxfp4_layout});
+          },
+          "path"_a, "source"_a, "dequantize"_a, "keep_mxfp4_layout"_a = false,
+          nb::call_guard<nb::gil_scoped_release>())
+      .def("as_stored", &Checkpoint::AsStored, nb::call_guard<nb::gil_scoped_release>())
+      .def_prop_ro("path", &Checkpoint::path)
+      .def_prop_ro("format", &Checkpoint::format)
+      .def_prop_ro("metadata", &Checkpoint::metadata)
+      .def_prop_ro("warnings", &Checkpoint::warnings)
+      .def("__len__", [](const Checkpoint& self) { return self.tensors().size(); })
+      .def("__contains__",
+           [](const Checkpoint& self, std::string_view name) { return self.Find(name) != nullptr; })
+      .def("names",
+           [](const Checkpoint& self) {
+             std::vector<std::string_view> names;
+             for (const TensorInfo& info : self.tensors()) names.emplace_back(info.name);
+             return names;
+           })
+      .def("tensors", &Checkpoint::tensors, nb::rv_policy::copy)
+      .def("info", &Checkpoint::At, "name"_a, nb::rv_policy::copy)
+      .def("read", Read, "requests"_a.noconvert(), "fresh_memory"_a, "threads"_a.none());
+}
+
+}  // namespace tensorhaul::binding

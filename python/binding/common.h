@@ -1,0 +1,47 @@
+#pragma once
+
+#include <nanobind/nanobind.h>
+#include <nanobind/ndarray.h>
+#include <nanobind/stl/array.h>
+#include <nanobind/stl/filesystem.h>
+#include <nanobind/stl/map.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "tensorhaul/error.h"
+#include "tensorhaul/job.h"
+#include "tensorhaul/tensor.h"
+
+namespace tensorhaul::binding {
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+// Python passes a tensor as its memory, of any type that is as wide, and the name of its dtype.
+using Array = nb::ndarray<nb::device::cpu>;
+using ConstArray = nb::ndarray<nb::device::cpu, nb::ro>;
+
+template <typename AnyArray>
+auto ViewOf(const AnyArray& array, std::string_view dtype_name) {
+  const DType dtype = ParseDType(dtype_name);
+  if (static_cast<int64_t>(array.itemsize()) != ElementSize(dtype)) {
+    throw Error(ErrorKind::kInvalidArgument, "",
+                "the memory's elements are not as wide as " + std::string(dtype_name));
+  }
+  return BasicTensorView<decltype(array.data())>{
+      array.data(), dtype, Dims(array.shape_ptr(), array.shape_ptr() + array.ndim()),
+      Dims(array.stride_ptr(), array.stride_ptr() + array.ndim())};
+}
+
+// The options of a job that runs without the GIL, and that Ctrl-C stops.
+JobOptions MakeJob(std::optional<int> threads, std::optional<int64_t> max_memory = {});
+
+// Each file adds its own part of the module.
+void BindCheckpoint(nb::module_& module);
+void BindWrite(nb::module_& module);
+
+}  // namespace tensorhaul::binding

@@ -1,0 +1,70 @@
+#include "common.h"
+#include "tensorhaul/convert.h"
+#include "tensorhaul/save.h"
+
+namespace tensorhaul::binding {
+namespace {
+
+using Path = std::filesystem::path;
+
+std::optional<DType> OptionalDType(const std::optional<std::string>& name) {
+  return name ? std::optional(ParseDType(*name)) : std::nullopt;
+}
+
+WriteResult SaveArrays(const std::vector<std::tuple<std::string, ConstArray, std::string>>& arrays,
+                       const Path& path, const std::map<std::string, std::string>& metadata,
+                       int64_t max_shard_size, std::optional<int> threads) {
+  std::vector<NamedTensor> tensors;
+  tensors.reserve(arrays.size());
+  for (const auto& [name, array, dtype] : arrays) tensors.push_back({name, ViewOf(array, dtype)});
+  const nb::gil_scoped_release released;
+  return Save(tensors, path, {metadata, max_shard_size, MakeJob(threads)});
+}
+
+template <auto kMember>
+void BindDType(nb::class_<ConvertOptions>& options, const char* name) {
+  options.def_prop_rw(
+      name,
+      [](const ConvertOptions& self) {
+        return self.*kMember ? std::optional(DTypeName(*(self.*kMember))) : std::nullopt;
+      },
+      [](ConvertOptions& self, const std::optional<std::string>& dtype) {
+        self.*kMember = OptionalDType(dtype);
+      },
+      nb::for_setter(nb::arg("dtype").none()));
+}
+
+}  // namespace
+
+void BindWrite(nb::module_& module) {
+  nb::class_<WriteResult>(module, "WriteResult")
+      .def_ro("tensors", &WriteResult::tensors)
+      .def_ro("bytes", &WriteResult::bytes)
+      .def_ro("warnings", &WriteResult::warnings);
+
+  nb::class_<ConvertOptions> options(module, "ConvertOptions");
+  options.def(nb::init<>())
+      .def_rw("source", &ConvertOptions::source)
+      .def_rw("include", &ConvertOptions::include)
+      .def_rw("exclude", &ConvertOptions::exclude)
+      .def_rw("rename", &ConvertOptions::rename)
+      .def_rw("dequantize", &ConvertOptions::dequantize)
+      .def_rw("max_shard_size", &ConvertOptions::max_shard_size)
+      .def_rw("force", &ConvertOptions::force);
+  BindDType<&ConvertOptions::dequantize_dtype>(options, "dequantize_dtype");
+  BindDType<&ConvertOptions::dtype>(options, "dtype");
+
+  module.def(
+      "convert",
+      [](const Path& source, const Path& destination, ConvertOptions settings,
+         std::optional<int> threads, int64_t max_memory) {
+        settings.job = MakeJob(threads, max_memory);
+        return Convert(source, destination, settings);
+      },
+      "source"_a, "destination"_a, "options"_a, "threads"_a.none(), "max_memory"_a,
+      nb::call_guard<nb::gil_scoped_release>());
+  module.def("save", SaveArrays, "tensors"_a, "path"_a, "metadata"_a, "max_shard_size"_a,
+             "threads"_a.none());
+}
+
+}  // namespace tensorhaul::binding

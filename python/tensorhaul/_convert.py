@@ -1,0 +1,53 @@
+"""The command line's `convert`, with its flags as keywords."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+
+from . import _core
+from ._arguments import BlockSize, DTypeLike, Path, Size, byte_count, dtype_name, source_options
+from ._errors import warn
+
+
+def _patterns(patterns: str | Iterable[str] | None) -> list[str]:
+    if isinstance(patterns, Mapping):
+        return [f"{old}={new}" for old, new in patterns.items()]
+    return [patterns] if isinstance(patterns, str) else list(patterns or ())
+
+
+def convert(
+    src: Path,
+    dst: Path,
+    *,
+    dequantize: bool | DTypeLike = False,
+    dtype: DTypeLike | None = None,
+    include: str | Iterable[str] | None = None,
+    exclude: str | Iterable[str] | None = None,
+    rename: str | Iterable[str] | Mapping[str, str] | None = None,
+    max_shard_size: Size = "5GB",
+    max_memory: Size = "256MB",
+    threads: int | None = None,
+    force: bool = False,
+    verify: bool = True,
+    weights: Path | None = None,
+    variant: str | None = None,
+    block_size: BlockSize = None,
+) -> None:
+    """Writes a checkpoint anew, in bounded memory. The output appears whole or not at all.
+
+    `dequantize` is True or a dtype, and changes only quantized weights; `dtype` casts every floating
+    tensor. Patterns are globs over whole names, and `rename` takes rules such as "old.*=new.*".
+    """
+    options = _core.ConvertOptions()
+    options.source = source_options(weights, variant, block_size, verify)
+    if dequantize is None or isinstance(dequantize, bool):
+        options.dequantize = bool(dequantize)
+    else:
+        options.dequantize_dtype = dtype_name(dequantize)
+    options.dtype = None if dtype is None else dtype_name(dtype)
+    options.include = _patterns(include)
+    options.exclude = _patterns(exclude)
+    options.rename = _patterns(rename)
+    options.max_shard_size = byte_count(max_shard_size)
+    options.force = bool(force)
+    warn(_core.convert(src, dst, options, threads, byte_count(max_memory)).warnings)

@@ -1,0 +1,171 @@
+"""Hands torch tensors and NumPy arrays to the core, and makes new ones."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Sequence
+from functools import cache
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
+
+from ._errors import InvalidArgumentError, UnsupportedError, WrongTypeError
+
+if TYPE_CHECKING:
+    import torch
+
+# A torch tensor or a NumPy array.
+Array: TypeAlias = Any
+# What the core takes for one: its memory, and the name of its dtype.
+Exported: TypeAlias = tuple[Any, str]
+
+
+class Framework(Protocol):
+    def dtype(self, name: str) -> Any:
+        """The framework's dtype, or None if it has no such type."""
+
+    def shape(self, sizes: Sequence[int]) -> tuple[int, ...]: ...
+
+    def empty(self, shape: Sequence[int], dtype: Any, device: Any = "cpu") -> Array: ...
+
+    def writable(self, array: Array, name: str) -> Exported:
+        """The array's own memory, which must be on the CPU. Errors name the tensor."""
+
+    def readable(self, array: Array, name: str) -> Exported:
+        """The array's values, copied only if the core cannot read them where they are."""
+
+
+class Torch:
+    def __init__(self) -> None:
+        import torch
+
+        self._torch = torch
+        self._to_dlpack = torch.utils.dlpack.to_dlpack
+        # Older releases export only these, so the others travel as integers.
+        self._exported = {torch.float32, torch.bfloat16, torch.float16, torch.complex128}
+        self._integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+    def dtype(self, name: str) -> Any:
+        return getattr(self._torch, name, None)
+
+    def shape(self, sizes: Sequence[int]) -> tuple[int, ...]:
+        return self._torch.Size(sizes)
+
+    def empty(self, shape: Sequence[int], dtype: Any, device: Any = "cpu") -> Array:
+        return self._torch.empty(shape, dtype=dtype, device=device)
+
+    def writable(self, array: torch.Tensor, name: str) -> Exported:
+        self.check_dense(array, name)
+        if array.is_conj() or array.is_neg():
+            raise InvalidArgumentError(f"tensor {name!r} is a lazily conjugated or negated view")
+        return self._export(array)
+
+    def readable(self, array: torch.Tensor, name: str) -> Exported:
+        self.check_dense(array, name)
+        return self._export(array.resolve_conj().resolve_neg().cpu())
+
+    def check_dense(self, tensor: torch.Tensor, name: str) -> None:
+        if tensor.is_meta:
+            raise InvalidArgumentError(
+                f"tensor {name!r} is on the meta device, so it has no memory; "
+                "call module.to_empty(device=...) first"
+            )
+        if is_dtensor(tensor):
+            raise UnsupportedError(
+                f"tensor {name!r} is a DTensor; save it with torch.distributed.checkpoint (dcp.save)"
+            )
+        # A subclass that dispatches by itself keeps its values somewhere else.
+        wrapper = type(tensor).__torch_dispatch__ is not self._torch.Tensor.__torch_dispatch__
+        dense = tensor.layout is self._torch.strided
+        if wrapper or not dense or tensor.is_nested or tensor.is_quantized:
+            raise UnsupportedError(f"tensor {name!r} is not a plain dense tensor")
+
+    def _export(self, tensor: torch.Tensor) -> Exported:
+        dtype = tensor.dtype
+        if dtype not in self._exported:
+            tensor = tensor.detach().view(self._integers[dtype.itemsize])
+        return self._to_dlpack(tensor), str(dtype).removeprefix("torch.")
+
+
+class NumPy:
+    def __init__(self) -> None:
+        import ml_dtypes
+        import numpy as np
+
+        self._np = np
+        self._ml_dtypes = ml_dtypes
+
+    def dtype(self, name: str) -> Any:
+        # ml_dtypes gives its 4- and 6-bit types a byte each, which is not how files hold them.
+        if name.startswith(("float4", "float6")):
+            return None
+        scalar = getattr(self._np, "bool_" if name == "bool" else name, None)
+        scalar = scalar or getattr(self._ml_dtypes, name, None)
+        return None if scalar is None else self._np.dtype(scalar)
+
+    def shape(self, sizes: Sequence[int]) -> tuple[int, ...]:
+        return tuple(sizes)
+
+    def empty(self, shape: Sequence[int], dtype: Any, device: Any = "cpu") -> Array:
+        if str(device) != "cpu":
+            raise InvalidArgumentError(f"NumPy arrays live on the CPU, not on {device!r}")
+        return self._np.empty(shape, dtype)
+
+    def writable(self, array: Array, name: str) -> Exported:
+        if not array.flags.writeable:
+            raise InvalidArgumentError(f"the array for tensor {name!r} is read-only")
+        if not array.dtype.isnative or any(step % array.itemsize for step in array.strides):
+            raise UnsupportedError(f"the array for tensor {name!r} is byte-swapped or interleaved")
+        return self._export(array, name)
+
+    def readable(self, array: Array, name: str) -> Exported:
+        array = self._np.asarray(array)
+        width = max(array.itemsize, 1)
+        if not array.dtype.isnative or any(step < 0 or step % width for step in array.strides):
+            array = array.astype(array.dtype.newbyteorder("="), order="C")
+        return self._export(array, name)
+
+    def _export(self, array: Array, name: str) -> Exported:
+        dtype = array.dtype
+        if self.dtype(dtype.name) is None or dtype.kind in "OSUMm":
+            raise UnsupportedError(f"tensor {name!r} has the dtype {dtype}, which no format holds")
+        return (array if dtype.itemsize > 8 else array.view(f"u{dtype.itemsize}")), dtype.name
+
+
+def check_name(framework: str) -> None:
+    if framework not in ("torch", "numpy"):
+        raise InvalidArgumentError(f"framework must be 'torch' or 'numpy', not {framework!r}")
+
+
+@cache
+def named(framework: str) -> Framework:
+    check_name(framework)
+    if framework == "numpy":
+        return NumPy()
+    try:
+        return Torch()
+    except ImportError as error:
+        raise UnsupportedError("torch is not installed; pass framework='numpy'") from error
+
+
+def _is_instance(value: object, module: str, *names: str) -> bool:
+    # No object can be of a class whose module was never imported.
+    loaded = sys.modules.get(module)
+    return loaded is not None and any(isinstance(value, getattr(loaded, name)) for name in names)
+
+
+def is_torch(value: object) -> bool:
+    return _is_instance(value, "torch", "Tensor")
+
+
+def is_dtensor(value: object) -> bool:
+    return _is_instance(value, "torch.distributed.tensor", "DTensor")
+
+
+def is_array(value: object) -> bool:
+    return is_torch(value) or _is_instance(value, "numpy", "ndarray")
+
+
+def of(array: Array, name: str) -> Framework:
+    """The framework that an array belongs to. An error names the tensor."""
+    if not is_array(array):
+        raise WrongTypeError(f"{name!r} is a {type(array).__name__}, not a tensor or an array")
+    return named("torch" if is_torch(array) else "numpy")

@@ -1,0 +1,7 @@
+#include "tensorhaul/version.h"
+
+namespace tensorhaul {
+
+std::string_view Version() { return TENSORHAUL_VERSION; }
+
+}  // namespace tensorhaul

@@ -1,0 +1,19 @@
+#pragma once
+
+#include <span>
+
+#include "exec/audit.h"
+#include "exec/job.h"
+#include "plan/plan.h"
+
+namespace tensorhaul::exec {
+
+// Runs a plan on all of the job's threads, counts its progress, and audits what it read.
+void RunPlan(plan::Plan plan, bool check_records, const JobOptions& options);
+
+// The row-major bytes of a box of `tensor` as `dtype`, read on this thread into `buffer`, or found
+// where they already lie in memory. The audit must expect the tensor.
+std::span<const std::byte> ReadBox(const views::LogicalTensor& tensor, const Box& box, DType dtype,
+                                   std::byte* buffer, Worker& worker, Audit& audit);
+
+}  // namespace tensorhaul::exec

@@ -1,0 +1,121 @@
+#include "exec/stored_tile.h"
+
+#include "base/fail.h"
+#include "kernels/cast.h"
+#include "kernels/strided.h"
+
+namespace tensorhaul::exec {
+namespace {
+
+// A tile's values somewhere in memory.
+struct Values {
+  const std::byte* data;
+  Dims strides;
+};
+
+Dims Tail(const Dims& dims, size_t from) { return {dims.begin() + from, dims.end()}; }
+
+// Makes one read for each index of the dimensions before the read axis.
+void Fetch(const plan::Block& block, const Dims& shape, int64_t offset, std::byte* out,
+           const Dims& out_strides, int64_t piece_elements, Audit& audit) {
+  const int64_t width = ElementSize(block.dtype);
+  Dims index(block.read_axis, 0);
+  do {
+    const int64_t at = offset + (Dot(index, block.strides) * width);
+    const std::span piece(out + (Dot(index, out_strides) * width), piece_elements * width);
+    block.chunk->source->ReadAt(at, piece);
+    audit.Saw(*block.chunk, at, piece);
+  } while (Advance(index, shape));
+}
+
+Values Gather(const Values& values, const Dims& shape, DType dtype, formats::Fixups fixups,
+              Scratch& scratch) {
+  const int64_t count = ElementCount(shape);
+  std::byte* const dense = scratch.Get(count * ElementSize(dtype));
+  Dims strides = RowMajorStrides(shape);
+  kernels::CopyStrided(shape, ElementSize(dtype), values.data, values.strides, dense, strides);
+  if (fixups.swap_bytes) kernels::SwapBytes(dtype, dense, count);
+  if (fixups.conjugate) kernels::Conjugate(dtype, dense, count);
+  if (fixups.negate) kernels::Negate(dtype, dense, count);
+  return {dense, std::move(strides)};
+}
+
+// Both sides are contiguous in the last dimension.
+void CastRows(const plan::Block& block, const Dims& shape, const Values& values, std::byte* out,
+              const Dims& out_strides, bool stream) {
+  Dims index(shape.size() - 1, 0);
+  do {
+    if (!kernels::Cast(block.dtype,
+                       values.data + (Dot(index, values.strides) * ElementSize(block.dtype)),
+                       block.destination_dtype,
+                       out + (Dot(index, out_strides) * ElementSize(block.destination_dtype)),
+                       shape.back(), stream)) {
+      Fail(ErrorKind::kInvalidArgument, block.chunk->source->name(),
+           "a {} value does not fit in the destination's {}", DTypeName(block.dtype),
+           DTypeName(block.destination_dtype));
+    }
+  } while (Advance(index, shape));
+}
+
+void Deliver(const plan::Block& block, const Dims& shape, Values values, std::byte* out,
+             const TileContext& context) {
+  const bool casts = block.dtype != block.destination_dtype;
+  const int64_t out_width = ElementSize(block.destination_dtype);
+  if (block.chunk->fixups.any() || (casts && values.strides.back() != 1)) {
+    values = Gather(values, shape, block.dtype, block.chunk->fixups, context.worker.decoded);
+  }
+  if (casts && block.destination_strides.back() == 1) {
+    CastRows(block, shape, values, out, block.destination_strides, context.stream);
+    return;
+  }
+  if (casts) {
+    std::byte* const dense = context.worker.values.Get(ElementCount(shape) * out_width);
+    Dims strides = RowMajorStrides(shape);
+    CastRows(block, shape, values, dense, strides, false);
+    values = {dense, std::move(strides)};
+  }
+  kernels::CopyStrided(shape, out_width, values.data, values.strides, out,
+                       block.destination_strides, context.stream);
+}
+
+}  // namespace
+
+void RunStoredTile(const plan::Block& block, const Box& tile, const TileContext& context) {
+  const int64_t width = ElementSize(block.dtype);
+  const int64_t offset = block.offset + (Dot(tile.origin, block.strides) * width);
+  std::byte* const out = block.destination + (Dot(tile.origin, block.destination_strides) *
+                                              ElementSize(block.destination_dtype));
+  if (const std::byte* memory = block.chunk->source->memory()) {
+    Deliver(block, tile.shape, {memory + offset, block.strides}, out, context);
+    return;
+  }
+  const Dims piece = Tail(tile.shape, block.read_axis);
+  const Dims piece_strides = Tail(block.strides, block.read_axis);
+  const int64_t extent = StridedExtent(piece, piece_strides);
+  if (block.dtype == block.destination_dtype && !block.chunk->fixups.any() &&
+      IsRowMajor(piece, piece_strides) &&
+      IsRowMajor(piece, Tail(block.destination_strides, block.read_axis))) {
+    Fetch(block, tile.shape, offset, out, block.destination_strides, extent, context.audit);
+    return;
+  }
+  Dims strides = block.strides;
+  int64_t fetched = extent;
+  for (size_t d = block.read_axis; d-- > 0;) {
+    strides[d] = fetched;
+    fetched *= tile.shape[d];
+  }
+  std::byte* const buffer = context.worker.fetched.Get(fetched * width);
+  Fetch(block, tile.shape, offset, buffer, strides, extent, context.audit);
+  Deliver(block, tile.shape, {buffer, std::move(strides)}, out, context);
+}
+
+void ReadStoredBox(const formats::StoredTensor& tensor, const Box& box, DType dtype, void* out,
+                   const TileContext& context) {
+  for (const plan::Block& block : plan::PlanStoredBox(tensor, box, dtype, out)) {
+    for (int64_t i = 0, count = block.TileCount(); i < count; ++i) {
+      RunStoredTile(block, block.Tile(i), {context.worker, context.audit, false});
+    }
+  }
+}
+
+}  // namespace tensorhaul::exec

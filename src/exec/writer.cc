@@ -1,0 +1,150 @@
+#include "exec/writer.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "base/crc.h"
+#include "base/fail.h"
+#include "exec/reader.h"
+#include "plan/tiling.h"
+
+namespace tensorhaul::exec {
+namespace {
+
+class TensorProducer final : public Producer {
+ public:
+  TensorProducer(views::LogicalTensor tensor, DType dtype, int64_t group)
+      : tensor_(std::move(tensor)), dtype_(dtype), group_(group) {}
+
+  std::vector<formats::TensorSpec> specs() const override {
+    return {{tensor_.name, dtype_, tensor_.declared_shape(),
+             ElementCount(tensor_.shape) * ElementSize(dtype_), group_}};
+  }
+
+  void Announce(Audit& audit) const override { audit.Expect(tensor_); }
+
+  int64_t Divide(int64_t budget) override {
+    slabs_.emplace(tensor_.shape, plan::GoodSlabBytes(tensor_, budget) / ElementSize(dtype_));
+    return slabs_->count();
+  }
+
+  void Produce(int64_t task, Worker& worker, Audit& audit, const Emit& emit) override {
+    const Box slab = slabs_->At(task);
+    std::byte* const buffer = worker.slab.Get(ElementCount(slab.shape) * ElementSize(dtype_));
+    emit(0, slabs_->Start(slab) * ElementSize(dtype_),
+         ReadBox(tensor_, slab, dtype_, buffer, worker, audit));
+  }
+
+ private:
+  views::LogicalTensor tensor_;
+  DType dtype_;
+  int64_t group_;
+  std::optional<plan::Slabs> slabs_;
+};
+
+class LayoutWriter {
+ public:
+  LayoutWriter(const formats::Layout& layout, const Producers& producers, bool check_records)
+      : producers_(producers), audit_(check_records) {
+    for (size_t p = 0; p < producers.size(); ++p) {
+      first_output_.push_back(outputs_.size());
+      for (const auto& spec : producers[p]->specs()) outputs_.push_back({p, spec.size_bytes});
+    }
+    // A writer leaves out the tensors that it stores as aliases of others.
+    std::vector<bool> announced(producers.size());
+    for (const formats::FileLayout& file : layout) {
+      for (const auto& slot : file.slots) {
+        const Output& output = outputs_[slot.tensor];
+        tensor_bytes_ += output.size;
+        if (!announced[output.producer]) producers[output.producer]->Announce(audit_);
+        announced[output.producer] = true;
+      }
+    }
+  }
+
+  int64_t tensor_bytes() const { return tensor_bytes_; }
+  Audit& audit() { return audit_; }
+
+  void Write(const formats::FileLayout& layout, io::OutputFile file, Job& job) {
+    file.Reserve(layout.size);
+    std::vector<CrcAccumulator> crcs(layout.needs_crcs ? layout.slots.size() : 0);
+    WriteSlots(layout, file, crcs, job);
+    std::vector<uint32_t> values(crcs.size());
+    std::ranges::transform(crcs, values.begin(), &CrcAccumulator::value);
+    if (layout.framing) {
+      for (const formats::Framing& framing : layout.framing(values)) {
+        file.WriteAt(framing.offset, io::AsBytes(framing.bytes));
+      }
+    }
+    file.Finish();
+  }
+
+ private:
+  struct Output {
+    size_t producer;
+    int64_t size;
+  };
+
+  void WriteSlots(const formats::FileLayout& layout, const io::OutputFile& file,
+                  std::vector<CrcAccumulator>& crcs, Job& job) {
+    std::unordered_multimap<size_t, size_t> slots_of_output;
+    std::unordered_set<size_t> seen;
+    std::vector<size_t> order;
+    std::vector<int64_t> first_task = {0};
+    for (size_t s = 0; s < layout.slots.size(); ++s) {
+      slots_of_output.emplace(layout.slots[s].tensor, s);
+      const size_t producer = outputs_[layout.slots[s].tensor].producer;
+      if (!seen.insert(producer).second) continue;
+      order.push_back(producer);
+      first_task.push_back(first_task.back() + producers_[producer]->Divide(job.slab_budget()));
+    }
+    job.ParallelFor(first_task.back(), [&](int64_t task, Worker& worker) {
+      const size_t turn = std::ranges::upper_bound(first_task, task) - first_task.begin() - 1;
+      const auto emit = [&](size_t output, int64_t offset, std::span<const std::byte> bytes) {
+        output += first_output_[order[turn]];
+        for (auto [slot, end] = slots_of_output.equal_range(output); slot != end; ++slot) {
+          if (layout.needs_crcs) {
+            crcs[slot->second].Add(bytes, outputs_[output].size - offset - std::ssize(bytes));
+          }
+          file.WriteAt(layout.slots[slot->second].offset + offset, bytes);
+          job.AddProgress(std::ssize(bytes));
+        }
+      };
+      producers_[order[turn]]->Produce(task - first_task[turn], worker, audit_, emit);
+    });
+  }
+
+  const Producers& producers_;
+  Audit audit_;
+  std::vector<Output> outputs_;
+  std::vector<size_t> first_output_;
+  int64_t tensor_bytes_ = 0;
+};
+
+}  // namespace
+
+std::unique_ptr<Producer> ProduceTensor(views::LogicalTensor tensor, DType dtype, int64_t group) {
+  return std::make_unique<TensorProducer>(std::move(tensor), dtype, group);
+}
+
+std::vector<formats::TensorSpec> SpecsOf(const Producers& producers) {
+  std::vector<formats::TensorSpec> specs;
+  for (const auto& producer : producers) {
+    for (formats::TensorSpec& spec : producer->specs()) specs.push_back(std::move(spec));
+  }
+  return specs;
+}
+
+void WriteLayout(const formats::Layout& layout, const Producers& producers, io::Staging& staging,
+                 bool check_records, const JobOptions& options) {
+  LayoutWriter writer(layout, producers, check_records);
+  Job job(options, writer.tensor_bytes());
+  int64_t size = 0;
+  for (const formats::FileLayout& file : layout) size += file.size;
+  staging.RequireSpace(size);
+  for (const formats::FileLayout& file : layout) writer.Write(file, staging.Create(file.name), job);
+  writer.audit().Finish(job);
+  job.Report();
+}
+
+}  // namespace tensorhaul::exec

@@ -1,0 +1,46 @@
+#pragma once
+
+#include <functional>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "exec/audit.h"
+#include "exec/job.h"
+#include "formats/layout.h"
+#include "io/staging.h"
+#include "views/logical.h"
+
+namespace tensorhaul::exec {
+
+// Makes the bytes of one or more output tensors, in tasks that any thread may run in any order.
+class Producer {
+ public:
+  // Hands over bytes of output number `output`, at a byte offset within that tensor.
+  using Emit = std::function<void(size_t output, int64_t offset, std::span<const std::byte>)>;
+
+  virtual ~Producer() = default;
+
+  virtual std::vector<formats::TensorSpec> specs() const = 0;
+  // Tells the audit what will be read. Called once, before any file is made.
+  virtual void Announce(Audit& audit) const = 0;
+  // Returns the number of tasks, none of which may hold more than `budget` bytes.
+  virtual int64_t Divide(int64_t budget) = 0;
+  // The tasks together emit each byte of each output once.
+  virtual void Produce(int64_t task, Worker& worker, Audit& audit, const Emit& emit) = 0;
+};
+
+using Producers = std::vector<std::unique_ptr<Producer>>;
+
+// Produces a tensor's values as `dtype`, under its own name.
+std::unique_ptr<Producer> ProduceTensor(views::LogicalTensor tensor, DType dtype,
+                                        int64_t group = 0);
+
+// All outputs of all producers, in order: what a layout's slots index.
+std::vector<formats::TensorSpec> SpecsOf(const Producers& producers);
+
+// Writes, syncs and audits the layout's files. All that is left is to publish them.
+void WriteLayout(const formats::Layout& layout, const Producers& producers, io::Staging& staging,
+                 bool check_records, const JobOptions& options);
+
+}  // namespace tensorhaul::exec

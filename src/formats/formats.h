@@ -1,0 +1,16 @@
+#pragma once
+
+#include <filesystem>
+
+#include "formats/catalog.h"
+#include "tensorhaul/checkpoint.h"
+
+namespace tensorhaul::formats {
+
+// Reads the headers of a file or folder of any format, which is recognised by its content.
+Catalog ReadCheckpoint(const std::filesystem::path& path, const SourceOptions& options);
+
+// The same for one file, with no look at its neighbours.
+Catalog ReadFile(const io::SourcePtr& source);
+
+}  // namespace tensorhaul::formats

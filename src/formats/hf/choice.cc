@@ -1,0 +1,144 @@
+#include "formats/hf/choice.h"
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "formats/hf/index.h"
+#include "formats/hf/names.h"
+#include "io/folder.h"
+
+namespace tensorhaul::formats::hf {
+namespace {
+
+using Kind = WeightsName::Kind;
+
+// A file, an index, or a series of shards.
+struct Candidate {
+  WeightsName name;
+  std::string label;  // What `weights` takes to pick it.
+  std::vector<std::string> files;
+};
+using Candidates = std::vector<Candidate>;
+
+Candidates ListCandidates(const std::vector<std::string>& entries) {
+  Candidates candidates;
+  for (const std::string& entry : entries) {
+    const auto name = ParseWeightsName(entry);
+    if (!name) continue;
+    const std::string& label = name->kind == Kind::kShard ? name->series : entry;
+    auto same = name->kind == Kind::kShard ? std::ranges::find(candidates, label, &Candidate::label)
+                                           : candidates.end();
+    if (same == candidates.end()) same = candidates.insert(same, {*name, label, {}});
+    same->files.push_back(entry);
+  }
+  return candidates;
+}
+
+std::vector<std::string> Labels(const Candidates& candidates) {
+  std::vector<std::string> labels(candidates.size());
+  std::ranges::transform(candidates, labels.begin(), &Candidate::label);
+  return labels;
+}
+
+// Drops the shards beside an index of their own name, and any file that an index names.
+void DropIndexed(const std::filesystem::path& folder, Candidates& candidates) {
+  for (const Candidate& index : Candidates(candidates)) {
+    if (index.name.kind != Kind::kIndex) continue;
+    std::erase_if(candidates, [&](const Candidate& other) {
+      return other.name.kind == Kind::kShard && other.name.stem == index.name.stem &&
+             other.name.variant == index.name.variant;
+    });
+    if (candidates.size() == 1) return;
+    const std::vector<std::string> named = ReadIndex(folder / index.label).files;
+    std::erase_if(candidates, [&](const Candidate& other) {
+      return other.name.kind != Kind::kIndex && std::ranges::count(named, other.files.front()) > 0;
+    });
+  }
+}
+
+void CheckSeriesIsWhole(const std::filesystem::path& folder, const Candidate& candidate) {
+  if (candidate.name.kind != Kind::kShard) return;
+  // Some publishers count from zero, and so have one shard more than the names say.
+  const size_t digits = candidate.label.rfind("*-of-");
+  const bool from_zero =
+      candidate.files[0][candidate.files[0].find_first_not_of('0', digits)] == '-';
+  const int64_t expected = candidate.name.series_size + (from_zero ? 1 : 0);
+  if (std::ssize(candidate.files) < expected) {
+    Fail(ErrorKind::kNotFound, folder.string(),
+         "a shard is missing: there is no index, and of {} only {} are here ({})",
+         Quoted(candidate.label), candidate.files.size(), QuotedList(candidate.files, 4));
+  }
+}
+
+Choice ChooseNamed(const std::filesystem::path& folder, const std::vector<std::string>& entries,
+                   const std::string& pattern, const Candidates& all) {
+  Choice choice;
+  std::ranges::copy_if(entries, std::back_inserter(choice.files), [&](const std::string& entry) {
+    return MatchGlob(pattern, entry).has_value();
+  });
+  if (choice.files.empty()) {
+    Fail(ErrorKind::kNotFound, folder.string(), "no file matches {}; the folder has {}",
+         Quoted(pattern), all.empty() ? "no weights" : QuotedList(Labels(all)));
+  }
+  for (const Candidate& candidate : all) {
+    if (candidate.files == choice.files && candidate.files[0] != pattern) {
+      CheckSeriesIsWhole(folder, candidate);
+    }
+  }
+  if (choice.files.size() == 1 && choice.files[0].ends_with(".json"))
+    choice.index = choice.files[0];
+  return choice;
+}
+
+[[noreturn]] void FailEmpty(const std::filesystem::path& folder,
+                            const std::vector<std::string>& entries) {
+  std::vector<std::string> inner;
+  for (const std::string& entry : entries) {
+    if (!entry.starts_with('.') && io::IsFolder(folder / entry) &&
+        std::ranges::any_of(io::ListFolder(folder / entry), IsCheckpointFileName)) {
+      inner.push_back(entry);
+    }
+  }
+  if (!inner.empty()) {
+    Fail(ErrorKind::kAmbiguous, folder.string(),
+         "not a checkpoint itself; pass one of the folders in it: {}", QuotedList(inner, 20));
+  }
+  Fail(ErrorKind::kNotFound, folder.string(), "no checkpoint here; the folder {}",
+       entries.empty() ? "is empty" : "has " + QuotedList(entries));
+}
+
+}  // namespace
+
+Choice Choose(const std::filesystem::path& folder, const std::vector<std::string>& entries,
+              const SourceOptions& options, const std::string& preferred) {
+  const Candidates all = ListCandidates(entries);
+  if (!options.weights.empty()) return ChooseNamed(folder, entries, options.weights, all);
+  if (!preferred.empty() && options.variant.empty())
+    return ChooseNamed(folder, entries, preferred, all);
+  if (all.empty()) FailEmpty(folder, entries);
+
+  Candidates best = all;
+  if (!options.variant.empty()) {
+    std::erase_if(best, [&](const Candidate& c) { return c.name.variant != options.variant; });
+  }
+  if (best.empty()) {
+    Fail(ErrorKind::kNotFound, folder.string(), "there is no variant {}; the folder has {}",
+         Quoted(options.variant), QuotedList(Labels(all)));
+  }
+  const auto precedence = [](const Candidate& candidate) { return candidate.name.precedence(); };
+  const int first = precedence(std::ranges::min(best, {}, precedence));
+  std::erase_if(best, [&](const Candidate& candidate) { return precedence(candidate) != first; });
+  DropIndexed(folder, best);
+  if (best.size() > 1) {
+    Fail(ErrorKind::kAmbiguous, folder.string(),
+         "the folder is ambiguous: it holds {}; pick one with --weights (weights= in Python){}",
+         QuotedList(Labels(best)), best[0].name.variant.empty() ? "" : " or --variant");
+  }
+  CheckSeriesIsWhole(folder, best[0]);
+  Choice choice{best[0].name.kind == Kind::kIndex ? best[0].label : "", best[0].files, Labels(all)};
+  std::erase(choice.others, best[0].label);
+  return choice;
+}
+
+}  // namespace tensorhaul::formats::hf

@@ -1,0 +1,52 @@
+#include "formats/hf/index.h"
+
+#include <unordered_map>
+
+#include "base/fail.h"
+#include "formats/catalog.h"
+#include "io/folder.h"
+#include "io/source.h"
+
+namespace tensorhaul::formats::hf {
+
+Json ReadJsonFile(const std::filesystem::path& path) {
+  constexpr int64_t kMaxJsonBytes = 256'000'000;
+  const std::string text = io::ReadSmallFile(path, kMaxJsonBytes);
+  if (text.starts_with("version https://git-lfs")) {
+    Fail(ErrorKind::kCorrupt, path.string(),
+         "this is a Git LFS pointer, not the file itself; run `git lfs pull`");
+  }
+  Json json = Json::Parse(text, path.string());
+  if (!json.is_object()) Fail(ErrorKind::kCorrupt, path.string(), "not a JSON object");
+  return json;
+}
+
+Index ReadIndex(const std::filesystem::path& path) {
+  Json json = ReadJsonFile(path);
+  Json* const map = json.Find("weight_map");
+  if (map == nullptr || !map->is_object()) {
+    Fail(ErrorKind::kCorrupt, path.string(),
+         "not an index of weights, since it has no \"weight_map\" object");
+  }
+  if (std::ssize(map->members()) > kMaxTensors) {
+    Fail(ErrorKind::kUnsupported, path.string(), "lists more than {} tensors", kMaxTensors);
+  }
+  Index index;
+  index.entries.reserve(map->members().size());
+  std::unordered_map<std::string_view, size_t> numbers;
+  for (Json::Member& member : map->members()) {
+    const auto file = member.value.AsString();
+    if (!file) {
+      Fail(ErrorKind::kCorrupt, path.string(), "tensor {} has no file name", Quoted(member.key));
+    }
+    const auto [number, is_new] = numbers.try_emplace(*file, index.files.size());
+    if (is_new) {
+      io::PathInside({}, *file, path.string());
+      index.files.emplace_back(*file);
+    }
+    index.entries.push_back({std::move(member.key), number->second});
+  }
+  return index;
+}
+
+}  // namespace tensorhaul::formats::hf

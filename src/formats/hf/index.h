@@ -1,0 +1,27 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+
+namespace tensorhaul::formats::hf {
+
+// Which file holds which tensor.
+struct Index {
+  struct Entry {
+    std::string tensor;
+    size_t file;
+  };
+
+  std::vector<std::string> files;  // Each once, and none leads out of the index's folder.
+  std::vector<Entry> entries;
+};
+
+Index ReadIndex(const std::filesystem::path& path);
+
+// A config or an index.
+Json ReadJsonFile(const std::filesystem::path& path);
+
+}  // namespace tensorhaul::formats::hf

@@ -1,0 +1,159 @@
+#include "formats/hf/reader.h"
+
+#include <algorithm>
+#include <unordered_map>
+
+#include "base/fail.h"
+#include "formats/hf/choice.h"
+#include "formats/hf/index.h"
+#include "formats/hf/names.h"
+#include "io/folder.h"
+
+namespace tensorhaul::formats::hf {
+namespace {
+
+namespace fs = std::filesystem;
+
+void ReadConfig(const fs::path& folder, Catalog& catalog) {
+  const fs::path path = folder / "config.json";
+  if (!io::Exists(path)) return;
+  catalog.config = ReadJsonFile(path);
+  catalog.config_path = path.string();
+}
+
+// Takes over all of a shard's catalog but its tensors.
+void Absorb(Catalog& shard, Catalog& whole) {
+  whole.format = shard.format;
+  whole.metadata.merge(shard.metadata);
+  for (std::string& warning : shard.warnings) whole.warnings.push_back(std::move(warning));
+}
+
+std::string StaleIndexAdvice(const Choice& choice) {
+  if (choice.others.empty()) return "";
+  return "; if the index is stale, pick other weights with --weights (weights= in Python): " +
+         QuotedList(choice.others);
+}
+
+Catalog ReadIndexed(const fs::path& folder, const Choice& choice, FileReader read_file) {
+  const std::string index_path = (folder / choice.index).string();
+  const Index index = ReadIndex(index_path);
+  std::unordered_map<std::string_view, size_t> position;
+  position.reserve(index.entries.size());
+  for (size_t i = 0; i < index.entries.size(); ++i) {
+    const auto [first, is_new] = position.try_emplace(index.entries[i].tensor, i);
+    if (!is_new && index.entries[first->second].file != index.entries[i].file) {
+      Fail(ErrorKind::kCorrupt, index_path, "lists tensor {} in two files", Quoted(first->first));
+    }
+  }
+
+  Catalog catalog;
+  catalog.tensors.resize(index.entries.size());
+  std::vector<std::string> unlisted;
+  for (size_t f = 0; f < index.files.size(); ++f) {
+    const fs::path path = folder / index.files[f];
+    if (!io::IsFile(path)) {
+      throw Error(
+          ErrorKind::kNotFound, path.string(),
+          fmt::format("this shard is missing, but {} lists tensor {} in it{}", Quoted(choice.index),
+                      Quoted(std::ranges::find(index.entries, f, &Index::Entry::file)->tensor),
+                      StaleIndexAdvice(choice)),
+          ENOENT);
+    }
+    Catalog shard = read_file(io::OpenFile(path));
+    for (StoredPtr& tensor : shard.tensors) {
+      const auto listed = position.find(tensor->name);
+      if (listed == position.end()) {
+        unlisted.push_back(tensor->name);
+      } else if (index.entries[listed->second].file == f) {
+        catalog.tensors[listed->second] = std::move(tensor);
+      }
+    }
+    Absorb(shard, catalog);
+  }
+  for (size_t i = 0; i < index.entries.size(); ++i) {
+    const Index::Entry& entry = index.entries[i];
+    if (catalog.tensors[i] || position[entry.tensor] != i) continue;
+    Fail(ErrorKind::kCorrupt, index_path, "lists tensor {} in {}, which does not hold it{}",
+         Quoted(entry.tensor), Quoted(index.files[entry.file]), StaleIndexAdvice(choice));
+  }
+  std::erase(catalog.tensors, nullptr);
+  if (!unlisted.empty()) {
+    catalog.warnings.push_back(fmt::format("{}: not in the index, so not loaded: {}",
+                                           Printable(index_path), QuotedList(unlisted)));
+  }
+  return catalog;
+}
+
+Catalog ReadFiles(const fs::path& folder, const std::vector<std::string>& files,
+                  FileReader read_file) {
+  if (files.size() == 1) return read_file(io::OpenFile(folder / files[0]));
+  Catalog catalog;
+  std::unordered_map<std::string_view, std::string_view> holder;
+  for (const std::string& file : files) {
+    Catalog shard = read_file(io::OpenFile(folder / file));
+    for (StoredPtr& tensor : shard.tensors) {
+      if (const auto [other, is_new] = holder.try_emplace(tensor->name, file); !is_new) {
+        Fail(
+            ErrorKind::kAmbiguous, folder.string(),
+            "tensor {} is in both {} and {}, and no index says which is meant; pick with --weights "
+            "(weights= in Python)",
+            Quoted(tensor->name), Quoted(other->second), Quoted(file));
+      }
+      catalog.tensors.push_back(std::move(tensor));
+    }
+    Absorb(shard, catalog);
+  }
+  return catalog;
+}
+
+void AdoptStem(std::string_view file_name, Catalog& catalog) {
+  const auto name = ParseWeightsName(file_name);
+  if (name && name->is_standard() && name->stem != "pytorch_model") catalog.stem = name->stem;
+}
+
+}  // namespace
+
+Catalog ReadFolder(const fs::path& folder, const std::vector<std::string>& entries,
+                   const SourceOptions& options, FileReader read_file) {
+  Catalog configured;
+  ReadConfig(folder, configured);
+  const std::string preferred(configured.config["transformers_weights"].AsString().value_or(""));
+  const Choice choice = Choose(folder, entries, options, preferred);
+  Catalog catalog = choice.index.empty() ? ReadFiles(folder, choice.files, read_file)
+                                         : ReadIndexed(folder, choice, read_file);
+  if (catalog.format.empty()) catalog.format = "safetensors";
+  catalog.config = std::move(configured.config);
+  catalog.config_path = std::move(configured.config_path);
+  catalog.folder = folder;
+  AdoptStem(choice.files.front(), catalog);
+  return catalog;
+}
+
+void AdoptFolder(const fs::path& file, Catalog& catalog) {
+  const fs::path folder = file.has_parent_path() ? file.parent_path() : ".";
+  const auto name = ParseWeightsName(file.filename().string());
+  if (!name || !io::Exists(folder / "config.json")) return;
+  if (name->is_standard()) {
+    ReadConfig(folder, catalog);
+    catalog.folder = folder;
+    AdoptStem(file.filename().string(), catalog);
+  } else if (name->extension == "safetensors" &&
+             std::ranges::count_if(io::ListFolder(folder), IsCheckpointFileName) == 1) {
+    // The config may say how the file is quantized, but the folder may hold anything else too.
+    ReadConfig(folder, catalog);
+  }
+}
+
+fs::path ResolveHubCache(const fs::path& folder) {
+  const fs::path snapshots = folder / "snapshots";
+  if (!io::IsFolder(snapshots) || !io::IsFolder(folder / "blobs")) return folder;
+  if (const fs::path ref = folder / "refs" / "main"; io::IsFile(ref)) {
+    std::string commit = io::ReadSmallFile(ref, 1024);
+    commit.erase(commit.find_last_not_of(" \r\n") + 1);
+    return io::PathInside(snapshots, commit, ref.string());
+  }
+  const std::vector<std::string> commits = io::ListFolder(snapshots);
+  return commits.size() == 1 ? snapshots / commits[0] : snapshots;
+}
+
+}  // namespace tensorhaul::formats::hf

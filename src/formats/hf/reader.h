@@ -1,0 +1,25 @@
+#pragma once
+
+#include <filesystem>
+#include <string>
+#include <vector>
+
+#include "formats/catalog.h"
+#include "tensorhaul/checkpoint.h"
+
+// Hugging Face model folders: a config, and weight files of any format that an index may list.
+namespace tensorhaul::formats::hf {
+
+using FileReader = Catalog (*)(const io::SourcePtr&);
+
+// `entries` are the folder's names.
+Catalog ReadFolder(const std::filesystem::path& folder, const std::vector<std::string>& entries,
+                   const SourceOptions& options, FileReader read_file);
+
+// Gives a lone file's catalog the config beside it, if the file evidently belongs to that.
+void AdoptFolder(const std::filesystem::path& file, Catalog& catalog);
+
+// The current snapshot if `folder` is a model's folder in the hub cache, else `folder`.
+std::filesystem::path ResolveHubCache(const std::filesystem::path& folder);
+
+}  // namespace tensorhaul::formats::hf

@@ -1,0 +1,130 @@
+#include "formats/hf/writer.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/fail.h"
+#include "formats/hf/index.h"
+#include "formats/hf/names.h"
+#include "formats/safetensors/writer.h"
+#include "io/folder.h"
+
+namespace tensorhaul::formats::hf {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Where each shard starts, and then the end.
+std::vector<size_t> ShardStarts(std::span<const TensorSpec> specs, int64_t max_size) {
+  std::vector<size_t> starts = {0};
+  int64_t filled = 0;
+  for (size_t i = 0, next = 0; i < specs.size(); i = next) {
+    int64_t size = 0;
+    while (next < specs.size() && specs[next].group == specs[i].group)
+      size += specs[next++].size_bytes;
+    if (filled > 0 && filled + size > max_size) {
+      starts.push_back(i);
+      filled = 0;
+    }
+    filled += size;
+  }
+  starts.push_back(specs.size());
+  return starts;
+}
+
+bool IsOtherWeights(const std::string& name) {
+  constexpr auto kExtensions = std::to_array<std::string_view>(
+      {".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", ".mlmodel", ".nemo"});
+  return IsCheckpointFileName(name) || name == "optimizer.bin" ||
+         std::ranges::any_of(kExtensions,
+                             [&](std::string_view end) { return name.ends_with(end); });
+}
+
+// Adds the files below `root / relative`. False if weights are among them.
+bool ListSubfolder(const fs::path& root, const fs::path& relative,
+                   std::vector<std::string>& files) {
+  // Links may lead in a circle.
+  constexpr int kMostLevels = 8;
+  if (std::distance(relative.begin(), relative.end()) > kMostLevels) return false;
+  for (const std::string& name : io::ListFolder(root / relative)) {
+    if (IsOtherWeights(name)) return false;
+    if (name.starts_with('.') || name == "__pycache__") continue;
+    if (io::IsFile(root / relative / name)) {
+      files.push_back((relative / name).string());
+    } else if (io::IsFolder(root / relative / name) &&
+               !ListSubfolder(root, relative / name, files)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+Layout LayOut(std::span<const TensorSpec> specs, const FolderStyle& style,
+              const std::string& path) {
+  const std::vector<size_t> starts = ShardStarts(specs, style.max_shard_size);
+  const size_t count = starts.size() - 1;
+  Layout layout;
+  Json weight_map = Json::Object();
+  int64_t total_size = 0;
+  for (size_t s = 0; s < count; ++s) {
+    FileLayout file = safetensors::LayOut(specs, starts[s], starts[s + 1], style.metadata, path);
+    file.name = count == 1 ? style.stem + ".safetensors"
+                           : fmt::format("{}-{:05}-of-{:05}.safetensors", style.stem, s + 1, count);
+    for (size_t i = starts[s]; i < starts[s + 1]; ++i) {
+      weight_map.Append(Json::String(file.name), specs[i].name);
+      total_size += specs[i].size_bytes;
+    }
+    layout.push_back(std::move(file));
+  }
+  std::ranges::sort(weight_map.members(), {}, &Json::Member::key);
+  Json totals = Json::Object();
+  totals.Set("total_parameters", Json::Int(style.parameters))
+      .Set("total_size", Json::Int(total_size));
+  Json index = Json::Object();
+  index.Set("metadata", std::move(totals)).Set("weight_map", std::move(weight_map));
+  layout.push_back(
+      FileLayout::OfText(style.stem + ".safetensors.index.json", index.Dump(2) + "\n"));
+  return layout;
+}
+
+SideFiles ListSideFiles(const fs::path& folder) {
+  SideFiles side;
+  for (const std::string& name : io::ListFolder(folder)) {
+    if (name == "config.json" || name == "__pycache__" ||
+        (name.starts_with('.') && name != ".gitattributes")) {
+      continue;
+    }
+    std::vector<std::string> files;
+    if (io::IsFile(folder / name) && !IsOtherWeights(name)) {
+      side.copied.push_back(name);
+    } else if (io::IsFolder(folder / name) && ListSubfolder(folder, name, files)) {
+      side.copied.insert(side.copied.end(), files.begin(), files.end());
+    } else if (!name.ends_with(".index.json")) {
+      side.skipped.push_back(name);
+    }
+  }
+  return side;
+}
+
+std::vector<std::string> CheckpointEntries(const fs::path& folder) {
+  std::vector<std::string> entries;
+  for (const std::string& entry : io::ListFolder(folder)) {
+    const auto name = ParseWeightsName(entry);
+    if (name ? !name->is_standard() : !IsCheckpointFileName(entry)) continue;
+    if (io::IsFolder(folder / entry)) continue;
+    entries.push_back(entry);
+    if (!name || name->kind != WeightsName::Kind::kIndex) continue;
+    try {
+      std::ranges::copy_if(ReadIndex(folder / entry).files, std::back_inserter(entries),
+                           IsCheckpointFileName);
+    } catch (const Error& error) {
+      // A broken checkpoint can be replaced too.
+      if (error.kind() == ErrorKind::kIo) throw;
+    }
+  }
+  return entries;
+}
+
+}  // namespace tensorhaul::formats::hf

@@ -1,0 +1,181 @@
+#include "jobs/conversion.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "base/dtypes.h"
+#include "base/fail.h"
+#include "base/text.h"
+#include "formats/hf/writer.h"
+#include "plan/request.h"
+#include "quant/renaming.h"
+
+namespace tensorhaul::jobs {
+namespace {
+
+using views::LogicalTensor;
+using Role = LogicalTensor::Role;
+
+void CheckDTypes(const ConvertOptions& options) {
+  if (options.dequantize_dtype && !IsWideFloat(*options.dequantize_dtype)) {
+    Fail(ErrorKind::kInvalidArgument, "", "weights dequantize to bf16, f16 or f32, not to {}",
+         DTypeName(*options.dequantize_dtype));
+  }
+  if (options.dtype && !IsFloating(*options.dtype)) {
+    Fail(ErrorKind::kInvalidArgument, "", "dtype casts the floating tensors, so it cannot be {}",
+         DTypeName(*options.dtype));
+  }
+  if (options.dtype && options.dequantize_dtype && options.dtype != options.dequantize_dtype) {
+    Fail(ErrorKind::kInvalidArgument, "", "dtype is {} but dequantize is {}; give only one of them",
+         DTypeName(*options.dtype), DTypeName(*options.dequantize_dtype));
+  }
+}
+
+// transformers casts every weight to the config's dtype, also within the configs of sub-models.
+bool ReplaceDType(Json& config, DType dtype) {
+  bool found = false;
+  for (Json::Member& member : config.members()) {
+    if ((member.key == "dtype" || member.key == "torch_dtype") && member.value.AsString()) {
+      member.value = Json::String(DTypeName(dtype));
+      found = true;
+    } else if (member.key.ends_with("_config") && member.value.is_object()) {
+      ReplaceDType(member.value, dtype);
+    }
+  }
+  return found;
+}
+
+bool IsQuantized(const LogicalTensor& tensor) { return tensor.role == Role::kDequantized; }
+
+}  // namespace
+
+Conversion::Conversion(const Source& source, const ConvertOptions& options)
+    : source_(source),
+      options_(options),
+      renamer_(options.rename),
+      dequantize_(options.dequantize || options.dequantize_dtype || options.dtype),
+      warnings_(source.catalog.warnings) {
+  CheckDTypes(options);
+  ChooseTensors();
+}
+
+void Conversion::ChooseTensors() {
+  const std::string& path = source_.catalog.path;
+  if (source_.unsupported() && !dequantize_) {
+    tensors_ = source_.AsStored();
+    if (!options_.include.empty() || !options_.exclude.empty() || !renamer_.empty()) {
+      warnings_.emplace_back(
+          "the quantization scheme is unknown, so patterns matched the stored names, and a scale "
+          "did not follow its weight");
+    }
+  } else {
+    tensors_ = source_.Dequantized();
+  }
+  for (const formats::StoredPtr& scale : source_.quantization.activation_scales) {
+    if (!dequantize_) tensors_.emplace_back(LogicalTensor::Of(scale)).role = Role::kCompanion;
+  }
+  views::Filter(tensors_, options_.include, options_.exclude, path);
+  renamer_.Apply(tensors_, path);
+  std::ranges::stable_sort(tensors_, NaturalLess, &LogicalTensor::name);
+}
+
+void Conversion::AddTensors(Contents& contents) {
+  std::unordered_map<const formats::StoredTensor*, const quant::Weight*> weights;
+  for (const quant::Weight& weight : source_.quantization.weights)
+    weights[weight.stored[0].get()] = &weight;
+  int64_t group = 0;
+  for (LogicalTensor& tensor : tensors_) {
+    contents.parameters += ElementCount(tensor.declared_shape());
+    ++group;
+    if (IsQuantized(tensor) && !dequantize_) {
+      const quant::Weight& weight = *weights.at(tensor.stored[0].get());
+      for (const formats::StoredPtr& stored : weight.stored) {
+        LogicalTensor piece = LogicalTensor::Of(stored);
+        piece.name = quant::FollowRename(weight, *stored, tensor.name, source_.catalog.path);
+        contents.tensors.push_back(exec::ProduceTensor(std::move(piece), stored->dtype, group));
+      }
+      continue;
+    }
+    DType dtype =
+        IsQuantized(tensor) ? options_.dequantize_dtype.value_or(tensor.dtype) : tensor.dtype;
+    if (options_.dtype && tensor.follows_dtype()) dtype = *options_.dtype;
+    if (const auto problem = plan::CheckDType(tensor, dtype)) {
+      throw Error(ErrorKind::kInvalidArgument, source_.catalog.path, *problem);
+    }
+    contents.tensors.push_back(exec::ProduceTensor(std::move(tensor), dtype, group));
+  }
+}
+
+void Conversion::AddConfig(Contents& contents, bool with_config) const {
+  contents.metadata = source_.catalog.metadata;
+  quant::EraseFromMetadata(contents.metadata);
+  if (with_config) contents.config = source_.catalog.config;
+  contents.config.Erase("transformers_weights");
+
+  const bool any_quantized = std::ranges::any_of(tensors_, IsQuantized);
+  if (dequantize_) {
+    quant::EraseFromModelConfig(contents.config);
+    const auto dtype =
+        options_.dtype || !any_quantized ? options_.dtype : options_.dequantize_dtype;
+    if (dtype && IsWideFloat(*dtype) && !ReplaceDType(contents.config, *dtype) &&
+        !contents.config["model_type"].is_null()) {
+      contents.config.Set("dtype", Json::String(DTypeName(*dtype)));
+    }
+    return;
+  }
+  const auto rename = [&](const std::string& name) { return renamer_.Apply(name); };
+  std::vector<std::string> old_names;
+  for (const formats::StoredPtr& stored : source_.catalog.tensors) {
+    if (!renamer_.empty()) old_names.push_back(stored->name);
+  }
+  quant::Config config = source_.quantization.config;
+  // A block size that only the caller knew must not be lost.
+  const bool adds_block = any_quantized && options_.source.block_size && config.method != "mxfp8" &&
+                          config.json["weight_block_size"].is_null();
+  if (adds_block) {
+    if (config.json.is_null()) config.json = Json::Object();
+    if (config.method.empty()) config.method = "fp8";
+    const auto [rows, columns] = *options_.source.block_size;
+    config.json.Set("weight_block_size", Json::Ints({rows, columns}));
+  }
+  quant::RenameModuleLists(config.json, old_names, rename);
+  Json* const own = quant::FindInModelConfig(contents.config);
+  if (own != nullptr) quant::RenameModuleLists(*own, old_names, rename);
+  const bool in_side_file = with_config && config.path != source_.catalog.path &&
+                            config.path != source_.catalog.config_path;
+  if ((own == nullptr && !in_side_file) || adds_block || config.path == source_.catalog.path) {
+    quant::Embed(config, contents.metadata);
+  }
+}
+
+void Conversion::AddSideFiles(Contents& contents) {
+  const formats::Catalog& catalog = source_.catalog;
+  if (catalog.folder.empty()) return;
+  formats::hf::SideFiles side = formats::hf::ListSideFiles(catalog.folder);
+  if (dequantize_) std::erase_if(side.copied, quant::IsConfigFileName);
+  std::unordered_set<std::string_view> read;
+  for (const formats::StoredPtr& tensor : catalog.tensors) {
+    for (const formats::Chunk& chunk : tensor->chunks) read.insert(chunk.source->name());
+  }
+  const auto was_read = [&](const std::string& name) {
+    return read.contains((catalog.folder / name).string());
+  };
+  std::erase_if(side.copied, was_read);
+  std::erase_if(side.skipped, was_read);
+  if (!side.skipped.empty()) {
+    warnings_.push_back(fmt::format("{}: other weights were not copied: {}",
+                                    Printable(catalog.folder.string()), QuotedList(side.skipped)));
+  }
+  contents.side_folder = catalog.folder;
+  contents.side_files = std::move(side.copied);
+}
+
+Contents Conversion::MakeContents(bool with_config) {
+  Contents contents{.stem = source_.catalog.stem, .max_shard_size = options_.max_shard_size};
+  AddConfig(contents, with_config);
+  if (with_config) AddSideFiles(contents);
+  AddTensors(contents);
+  return contents;
+}
+
+}  // namespace tensorhaul::jobs

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "jobs/source.h"
+#include "jobs/target.h"
+#include "tensorhaul/convert.h"
+#include "views/naming.h"
+
+namespace tensorhaul::jobs {
+
+// What Convert's options make of a source: the tensors, config and side files of the output.
+// Nothing is read or written here. The source and the options must outlive it.
+class Conversion {
+ public:
+  Conversion(const Source& source, const ConvertOptions& options);
+
+  // `with_config` says that the output is a folder, which can hold config.json and side files.
+  Contents MakeContents(bool with_config);
+
+  const std::vector<std::string>& warnings() const { return warnings_; }
+
+ private:
+  void ChooseTensors();
+  void AddTensors(Contents& contents);
+  void AddConfig(Contents& contents, bool with_config) const;
+  void AddSideFiles(Contents& contents);
+
+  const Source& source_;
+  const ConvertOptions& options_;
+  views::Renamer renamer_;
+  bool dequantize_;
+  std::vector<views::LogicalTensor> tensors_;
+  std::vector<std::string> warnings_;
+};
+
+}  // namespace tensorhaul::jobs

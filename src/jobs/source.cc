@@ -1,0 +1,84 @@
+#include "jobs/source.h"
+
+#include "base/dtypes.h"
+#include "formats/formats.h"
+
+namespace tensorhaul::jobs {
+namespace {
+
+using formats::StoredPtr;
+using views::LogicalTensor;
+using Role = LogicalTensor::Role;
+
+// For each tensor that is not plain: the weight whose codes it is, or null for a companion.
+using Owners = std::unordered_map<const formats::StoredTensor*, const quant::Weight*>;
+
+Owners FindOwners(const quant::Recognition& quantization) {
+  Owners owners;
+  owners.reserve(2 * quantization.weights.size());
+  for (const quant::Weight& weight : quantization.weights) {
+    for (const StoredPtr& stored : weight.stored) {
+      owners[stored.get()] = stored == weight.stored.front() ? &weight : nullptr;
+    }
+  }
+  for (const StoredPtr& scale : quantization.activation_scales) owners[scale.get()] = nullptr;
+  return owners;
+}
+
+LogicalTensor ToLogical(const quant::Weight& weight, DType dtype) {
+  LogicalTensor tensor = LogicalTensor::Of(weight.name, dtype, weight.description);
+  tensor.scheme = weight.scheme;
+  tensor.stored = weight.stored;
+  if (!weight.transposed) return tensor;
+  const size_t rank = tensor.shape.size();
+  return views::Transposed(std::move(tensor), rank - 2, rank - 1);
+}
+
+}  // namespace
+
+Source Source::Open(const std::filesystem::path& path, const SourceOptions& options,
+                    bool keep_mxfp4_layout) {
+  Source source{formats::ReadCheckpoint(path, options), {}, options.verify};
+  source.quantization = quant::Recognise(source.catalog, {options.block_size, keep_mxfp4_layout});
+  return source;
+}
+
+std::vector<LogicalTensor> Source::Dequantized() const {
+  if (quantization.problem) throw Error(*quantization.problem);
+  const Owners owners = FindOwners(quantization);
+  std::vector<LogicalTensor> tensors;
+  tensors.reserve(catalog.tensors.size() - owners.size() + quantization.weights.size());
+  for (const StoredPtr& stored : catalog.tensors) {
+    const auto owner = owners.find(stored.get());
+    if (owner == owners.end()) {
+      tensors.push_back(LogicalTensor::Of(stored));
+    } else if (owner->second != nullptr) {
+      tensors.push_back(ToLogical(*owner->second, quantization.config.dtype));
+    }
+  }
+  return tensors;
+}
+
+std::vector<LogicalTensor> Source::AsStored() const {
+  const Owners owners = FindOwners(quantization);
+  std::vector<LogicalTensor> tensors;
+  tensors.reserve(catalog.tensors.size());
+  for (const StoredPtr& stored : catalog.tensors) {
+    LogicalTensor& tensor = tensors.emplace_back(LogicalTensor::Of(stored));
+    if (const auto owner = owners.find(stored.get()); owner != owners.end()) {
+      tensor.role = owner->second != nullptr ? Role::kCodes : Role::kCompanion;
+    } else if (quantization.problem && !IsWideFloat(tensor.dtype) && tensor.shape.size() > 1) {
+      tensor.role = Role::kCodes;
+    }
+  }
+  return tensors;
+}
+
+TensorInfo Describe(const LogicalTensor& tensor) {
+  int64_t stored_bytes = 0;
+  for (const StoredPtr& stored : tensor.stored) stored_bytes += stored->size_bytes();
+  return {tensor.name,   tensor.dtype, tensor.declared_shape(),
+          tensor.scheme, stored_bytes, tensor.follows_dtype()};
+}
+
+}  // namespace tensorhaul::jobs

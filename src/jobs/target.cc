@@ -1,0 +1,140 @@
+#include "jobs/target.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "formats/hf/names.h"
+#include "formats/hf/writer.h"
+#include "formats/safetensors/writer.h"
+#include "io/folder.h"
+#include "quant/config.h"
+
+namespace tensorhaul::jobs {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Whether `inner` is `outer` or lies in it, as written or once its links are followed.
+bool Contains(const fs::path& outer, const fs::path& inner) {
+  std::error_code ignored;
+  const fs::path written = fs::absolute(inner, ignored);
+  for (fs::path at : {fs::canonical(inner, ignored),
+                      fs::canonical(written.parent_path(), ignored) / written.filename()}) {
+    if (at.filename() == "..") continue;
+    for (; !at.empty(); at = at.has_relative_path() ? at.parent_path() : fs::path()) {
+      if (fs::equivalent(at, outer, ignored)) return true;
+    }
+  }
+  return false;
+}
+
+void CheckNamesDiffer(std::span<const formats::TensorSpec> specs, const std::string& path) {
+  std::unordered_set<std::string_view> names;
+  for (const formats::TensorSpec& spec : specs) {
+    if (!names.insert(spec.name).second) {
+      Fail(ErrorKind::kInvalidArgument, path, "two tensors would be named {}", Quoted(spec.name));
+    }
+  }
+}
+
+// Copies side files through the engine, each as a tensor of bytes.
+void AddSideFiles(Contents& contents, size_t first_output, formats::Layout& layout) {
+  for (const std::string& name : contents.side_files) {
+    const io::SourcePtr file = io::OpenFile(contents.side_folder / name);
+    const auto bytes = std::make_shared<const formats::StoredTensor>(
+        formats::StoredTensor::Dense(name, DType::kU8, {file->size()}, file, 0));
+    contents.tensors.push_back(exec::ProduceTensor(views::LogicalTensor::Of(bytes), DType::kU8));
+    layout.push_back({.name = name, .size = file->size(), .slots = {{first_output++, 0}}});
+  }
+}
+
+}  // namespace
+
+Target::Target(fs::path path, Replace replace, const formats::Catalog* source)
+    : path_(std::move(path)), is_folder_(Lowercase(path_.extension().string()) != ".safetensors") {
+  io::Staging::Recover(path_);
+  if (!io::Exists(path_)) return;
+  if (source != nullptr) CheckApartFrom(*source);
+  CheckReplaceable(replace);
+}
+
+void Target::CheckApartFrom(const formats::Catalog& source) const {
+  std::unordered_set<std::string_view> paths = {source.path};
+  for (const formats::StoredPtr& tensor : source.tensors) {
+    for (const formats::Chunk& chunk : tensor->chunks) paths.insert(chunk.source->name());
+  }
+  for (const std::string_view path : paths) {
+    if (Contains(path_, path)) {
+      Fail(ErrorKind::kExists, path_.string(),
+           "the output is or contains the source {}; write it somewhere else", Quoted(path));
+    }
+  }
+}
+
+void Target::CheckReplaceable(Replace replace) const {
+  if (is_folder_ ? !io::IsFolder(path_) : !io::IsFile(path_) && !fs::is_symlink(path_)) {
+    Fail(ErrorKind::kExists, path_.string(),
+         "already exists, and is not a {} as the output would be",
+         is_folder_ ? "folder" : "regular file");
+  }
+  if (is_folder_) {
+    std::vector<std::string> entries = io::ListFolder(path_);
+    std::erase_if(entries, [](const std::string& name) {
+      return io::IsWorkFolderName(name) || name == "lost+found";
+    });
+    if (entries.empty()) return;
+    if (std::ranges::none_of(entries, formats::hf::IsCheckpointFileName) &&
+        (replace != Replace::kModel || std::ranges::count(entries, "config.json") == 0)) {
+      Fail(
+          ErrorKind::kExists, path_.string(),
+          "this folder holds no checkpoint, so it will not be replaced; choose a new or empty one");
+    }
+  }
+  if (replace == Replace::kNothing) {
+    Fail(ErrorKind::kExists, path_.string(),
+         "already exists; replace it with --force (force=True in Python)");
+  }
+}
+
+formats::Layout Target::LayOut(Contents& contents) const {
+  const std::vector<formats::TensorSpec> specs = exec::SpecsOf(contents.tensors);
+  const std::string path = path_.string();
+  CheckNamesDiffer(specs, path);
+  // transformers 4 refuses a file without it.
+  contents.metadata.try_emplace("format", "pt");
+  if (!is_folder_)
+    return {formats::safetensors::LayOut(specs, 0, specs.size(), contents.metadata, path)};
+  if (contents.max_shard_size < 1) {
+    Fail(ErrorKind::kInvalidArgument, "", "the shard size must be positive");
+  }
+  formats::Layout layout = formats::hf::LayOut(
+      specs, {contents.stem, contents.max_shard_size, contents.metadata, contents.parameters},
+      path);
+  if (!contents.config.is_null()) {
+    layout.push_back(formats::FileLayout::OfText("config.json", contents.config.Dump(2) + "\n"));
+  }
+  AddSideFiles(contents, specs.size(), layout);
+  return layout;
+}
+
+WriteResult Target::Write(Contents contents, bool check_records, const JobOptions& job) const {
+  WriteResult result{.tensors = std::ssize(exec::SpecsOf(contents.tensors))};
+  const formats::Layout layout = LayOut(contents);
+  for (const formats::FileLayout& file : layout) result.bytes += file.size;
+
+  io::Staging staging(path_, is_folder_ ? io::Staging::Kind::kFolder : io::Staging::Kind::kFile);
+  exec::WriteLayout(layout, contents.tensors, staging, check_records, job);
+  std::unordered_set<std::string> outdated;
+  if (is_folder_ && io::IsFolder(path_)) {
+    for (std::string& name : formats::hf::CheckpointEntries(path_))
+      outdated.insert(std::move(name));
+  }
+  staging.Publish([&](const std::string& name) {
+    return outdated.contains(name) || quant::IsConfigFileName(name);
+  });
+  return result;
+}
+
+}  // namespace tensorhaul::jobs

@@ -1,0 +1,55 @@
+#pragma once
+
+#include <filesystem>
+#include <map>
+#include <string>
+#include <vector>
+
+#include "exec/writer.h"
+#include "formats/catalog.h"
+#include "tensorhaul/convert.h"
+
+namespace tensorhaul::jobs {
+
+// All that goes into an output, whatever its format.
+struct Contents {
+  exec::Producers tensors{};
+  int64_t parameters = 0;
+  std::map<std::string, std::string> metadata{};
+
+  // These matter only for a folder.
+  std::string stem = "model";
+  int64_t max_shard_size = 0;
+  Json config{};
+  std::filesystem::path side_folder{};
+  std::vector<std::string> side_files{};  // Relative to `side_folder`.
+};
+
+// Where an output goes, and the rules on what it may replace.
+class Target {
+ public:
+  enum class Replace {
+    kNothing,     // Only an empty folder.
+    kCheckpoint,  // A file, or a folder that holds a checkpoint.
+    kModel,       // Also a folder that holds only a model's config so far.
+  };
+
+  // Recovers what killed runs left there, then throws if what is there may not be replaced.
+  // It is never allowed to be, or to contain, the `source` or any of its files.
+  Target(std::filesystem::path path, Replace replace, const formats::Catalog* source = nullptr);
+
+  bool is_folder() const { return is_folder_; }
+
+  // Lays out, writes and publishes. If it throws, the target is as it was.
+  WriteResult Write(Contents contents, bool check_records, const JobOptions& job) const;
+
+ private:
+  void CheckApartFrom(const formats::Catalog& source) const;
+  void CheckReplaceable(Replace replace) const;
+  formats::Layout LayOut(Contents& contents) const;
+
+  std::filesystem::path path_;
+  bool is_folder_;
+};
+
+}  // namespace tensorhaul::jobs

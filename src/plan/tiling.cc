@@ -1,0 +1,145 @@
+#include "plan/tiling.h"
+
+#include <algorithm>
+#include <numeric>
+
+namespace tensorhaul::plan {
+namespace {
+
+// A tile is read into, and decoded from, the L2 cache.
+constexpr int64_t kTileBytes = int64_t{128} << 10;
+constexpr int64_t kTransposedTileBytes = int64_t{256} << 10;
+// Reading through a gap of this size costs about as much as one more system call.
+constexpr int64_t kGapBytes = 2048;
+// What a transposing tile writes to the destination in one run.
+constexpr int64_t kTransposedRunBytes = 256;
+
+void SortAndMerge(Block& block) {
+  std::vector<size_t> order;
+  for (size_t d = 0; d < block.shape.size(); ++d) {
+    if (block.shape[d] > 1) order.push_back(d);
+  }
+  std::ranges::sort(order, {}, [&](size_t d) { return std::pair(-block.strides[d], d); });
+  Dims shape;
+  Dims strides;
+  Dims out_strides;
+  for (const size_t d : order) {
+    if (!shape.empty() && strides.back() == block.shape[d] * block.strides[d] &&
+        out_strides.back() == block.shape[d] * block.destination_strides[d]) {
+      shape.back() *= block.shape[d];
+      strides.back() = block.strides[d];
+      out_strides.back() = block.destination_strides[d];
+    } else {
+      shape.push_back(block.shape[d]);
+      strides.push_back(block.strides[d]);
+      out_strides.push_back(block.destination_strides[d]);
+    }
+  }
+  if (shape.empty()) shape = strides = out_strides = {1};
+  block.shape = std::move(shape);
+  block.strides = std::move(strides);
+  block.destination_strides = std::move(out_strides);
+}
+
+// The dimension other than the last that is contiguous in the destination; else the last.
+size_t TransposedAxis(const Block& block) {
+  const size_t last = block.shape.size() - 1;
+  for (size_t d = 0; d < last; ++d) {
+    if (block.destination_strides[d] == 1 && block.shape[d] > 1) return d;
+  }
+  return last;
+}
+
+bool IsInFileOrder(const views::Part& part) {
+  Dims axes = part.leaf_axes;
+  std::erase(axes, views::Part::kNewAxis);
+  if (!std::ranges::is_sorted(axes)) return false;
+  return part.leaf.quantized ||
+         std::ranges::all_of(part.leaf.stored->chunks, [&](const auto& chunk) {
+           return IsRowMajor(chunk.box.shape, chunk.strides) &&
+                  (axes.size() < 2 || chunk.box.shape.back() == part.leaf.shape().back());
+         });
+}
+
+}  // namespace
+
+void TileStored(Block& block) {
+  SortAndMerge(block);
+  const size_t rank = block.shape.size();
+  const int64_t width = ElementSize(block.dtype);
+  const int64_t out_width = ElementSize(block.destination_dtype);
+  const size_t across = TransposedAxis(block);
+  const bool transposed = across != rank - 1;
+  const int64_t limit =
+      (transposed ? kTransposedTileBytes : kTileBytes) / std::max(width, out_width / 2);
+  // Room is set aside so that the dimensions inside the transposed one cannot use it all.
+  const int64_t reserved =
+      transposed ? std::min(block.shape[across], kTransposedRunBytes / 2 / out_width) : 1;
+
+  block.tile.assign(rank, 1);
+  block.read_axis = rank;
+  int64_t fetched = 1;  // Elements read for the dimensions so far, gaps included.
+  int64_t elements = 1;
+  for (size_t d = rank; d-- > 0;) {
+    const bool inner_whole = d + 1 == rank || block.tile[d + 1] == block.shape[d + 1];
+    const bool one_read = block.read_axis == d + 1 && inner_whole &&
+                          (block.strides[d] - fetched) * width <= kGapBytes;
+    const int64_t per_index = one_read ? block.strides[d] : fetched;
+    const int64_t room = d > across ? limit / reserved : limit;
+    block.tile[d] =
+        std::clamp<int64_t>(room / std::max({per_index, elements, int64_t{1}}), 1, block.shape[d]);
+    if (one_read) block.read_axis = d;
+    fetched += (block.tile[d] - 1) * per_index;
+    elements *= block.tile[d];
+  }
+}
+
+void TileQuantized(Block& block) {
+  const size_t last = block.shape.size() - 1;
+  const quant::Description& weight = *block.quantized;
+  const bool transposed = last > 0 && TransposedAxis(block) == last - 1;
+  // Codes and scales are both fetched, and either may be the larger.
+  const int64_t bits = std::max(8 * weight.codes->size_bytes() / ElementCount(weight.shape),
+                                32 / weight.block[last]);
+  const int64_t limit =
+      8 * (transposed ? kTransposedTileBytes : kTileBytes) / std::max<int64_t>(bits, 2);
+  const int64_t run = kTransposedRunBytes / ElementSize(block.destination_dtype);
+  const int64_t reserved = transposed ? std::min(block.shape[last - 1], run) : 1;
+
+  block.tile.assign(last + 1, 1);
+  block.tile[last] =
+      std::clamp<int64_t>(limit / reserved / block.strides[last], 1, block.shape[last]);
+  if (last > 0 && block.strides[last - 1] == 1) {
+    // A row takes at least one group of codes and one scale, however few columns are wanted.
+    const int64_t columns = ((block.tile[last] - 1) * block.strides[last]) + 1;
+    const int64_t rows = transposed ? run : limit / std::max<int64_t>(columns, 64);
+    block.tile[last - 1] = std::clamp<int64_t>(rows, 1, block.shape[last - 1]);
+  }
+}
+
+Box GridCell(const Dims& shape, const Dims& cell, int64_t index) {
+  Box box = Box::Whole(shape);
+  for (size_t d = shape.size(); d-- > 0;) {
+    const int64_t cells = CeilDiv(shape[d], cell[d]);
+    box.origin[d] = index % cells * cell[d];
+    box.shape[d] = std::min(cell[d], shape[d] - box.origin[d]);
+    index /= cells;
+  }
+  return box;
+}
+
+Slabs::Slabs(const Dims& shape, int64_t most_elements) : shape_(shape), slab_(shape.size(), 1) {
+  int64_t room = most_elements;
+  for (size_t d = shape.size(); d-- > 0;) {
+    slab_[d] = std::max<int64_t>(std::min(room, shape[d]), 1);
+    room = slab_[d] == shape[d] ? room / shape[d] : 1;
+    count_ *= CeilDiv(shape[d], slab_[d]);
+  }
+}
+
+int64_t GoodSlabBytes(const views::LogicalTensor& tensor, int64_t budget) {
+  const bool in_order = std::ranges::all_of(tensor.parts, IsInFileOrder);
+  return std::min(budget, int64_t{in_order ? 2 : 32} << 20);
+}
+
+}  // namespace tensorhaul::plan

@@ -1,0 +1,43 @@
+#pragma once
+
+#include <array>
+#include <map>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "formats/catalog.h"
+
+namespace tensorhaul::quant {
+
+// What a checkpoint says about its quantization.
+struct Config {
+  // As `quantization_config` in config.json has it; null if there is none anywhere.
+  Json json;
+  std::string path;    // Where it came from.
+  std::string method;  // `quant_method` in lower case; "unnamed" if a config has none.
+  // What weights dequantize to by default: the model's dtype, else bfloat16.
+  DType dtype = DType::kBF16;
+
+  // Looks in the file's own metadata, then in config.json, then in the files that tools put beside
+  // it.
+  static Config Find(const formats::Catalog& catalog);
+
+  // The value of `key` in lower case; empty unless it is a string.
+  std::string Word(std::string_view key) const;
+};
+
+// Whether a file beside the weights describes their quantization.
+bool IsConfigFileName(std::string_view name);
+
+// Removes every trace of quantization from a model's config, or from a file's metadata.
+void EraseFromModelConfig(Json& model_config);
+void EraseFromMetadata(std::map<std::string, std::string>& metadata);
+
+// Stores the config in a file's metadata, for an output that has no config.json.
+void Embed(const Config& config, std::map<std::string, std::string>& metadata);
+
+// The quantization config inside a model's, or null.
+Json* FindInModelConfig(Json& model_config);
+
+}  // namespace tensorhaul::quant

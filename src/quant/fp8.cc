@@ -1,0 +1,142 @@
+#include <algorithm>
+
+#include "base/dtypes.h"
+#include "base/fail.h"
+#include "base/text.h"
+#include "quant/scheme.h"
+
+namespace tensorhaul::quant {
+namespace {
+
+using formats::StoredPtr;
+using Block = std::array<int64_t, 2>;
+
+constexpr Block kDefaultBlock = {128, 128};
+constexpr Block kMxBlock = {1, 32};
+
+std::optional<Block> ConfiguredBlock(const Config& config) {
+  const Json& sizes = config.json["weight_block_size"];
+  if (sizes.is_null()) return config.method == "mxfp8" ? std::optional(kMxBlock) : std::nullopt;
+  const auto& items = sizes.members();
+  const Block block = {items.size() == 2 ? items[0].value.AsInt().value_or(0) : 0,
+                       items.size() == 2 ? items[1].value.AsInt().value_or(0) : 0};
+  if (!sizes.is_array() || block[0] < 1 || block[1] < 1) {
+    Fail(ErrorKind::kCorrupt, config.path, "weight_block_size is {}, not two positive integers",
+         Printable(sizes.Dump()));
+  }
+  return block;
+}
+
+StoredPtr FindScale(const formats::StoredTensor& codes, const Context& context) {
+  if (StoredPtr scale = context.Find(codes.name, "_scale_inv")) return scale;
+  const auto module = WithoutSuffix(codes.name, ".weight");
+  // Beside a weight that is not quantized, these names are parameters of the model.
+  if (!module || ElementSize(codes.dtype) != 1) return nullptr;
+  if (StoredPtr scale = context.Find(*module, ".scale")) return scale;
+  if (StoredPtr scale = context.Find(*module, ".qscale_weight")) return scale;
+  return context.config().method == "fp8" ? context.Find(*module, ".weight_scale") : nullptr;
+}
+
+// The elements under one scale, for each dimension. A vector counts as one row.
+Dims BlockFor(const Dims& shape, const Block& block) {
+  Dims sizes(shape.size(), 1);
+  std::copy_n(block.rbegin(), std::min<size_t>(shape.size(), 2), sizes.rbegin());
+  return sizes;
+}
+
+Dims GridFor(const Dims& shape, const Block& block) {
+  Dims grid = BlockFor(shape, block);
+  for (size_t d = 0; d < grid.size(); ++d) grid[d] = CeilDiv(shape[d], grid[d]);
+  return grid;
+}
+
+// Sets the block and returns the scheme's name, if the scales are one per tensor or per expert.
+std::optional<std::string> FitWholeMatrices(Description& weight, bool per_tensor_config) {
+  const Dims& grid = weight.scales->shape;
+  const int64_t count = ElementCount(grid);
+  const bool scalar = count == 1 && (grid.size() <= 1 || per_tensor_config);
+  const bool per_expert = per_tensor_config && weight.shape.size() == 3 && !grid.empty() &&
+                          grid[0] == count && count == weight.shape[0];
+  if (!scalar && !per_expert) return std::nullopt;
+  for (const int64_t size : weight.shape) weight.block.push_back(std::max<int64_t>(size, 1));
+  if (per_expert) weight.block[0] = 1;
+  return "fp8 per tensor";
+}
+
+// Sets the block and returns the scheme's name. The block is never derived from the shapes, since
+// that goes wrong on ragged edges.
+std::string FitGrid(Description& weight, const Context& context) {
+  const auto configured = ConfiguredBlock(context.config());
+  const auto stated = configured ? configured : context.options().block_size;
+  const Dims& grid = weight.scales->shape;
+  Block block = stated.value_or(kDefaultBlock);
+  // Some models keep a few MXFP8 tables among their square blocks.
+  const bool exponents = weight.scale_kind != Description::Scales::kNumber;
+  if (exponents && grid != GridFor(weight.shape, block) &&
+      grid == GridFor(weight.shape, kMxBlock)) {
+    block = kMxBlock;
+  }
+  if (grid == GridFor(weight.shape, block)) {
+    weight.block = BlockFor(weight.shape, block);
+    return exponents && block == kMxBlock ? "mxfp8"
+                                          : fmt::format("fp8 block {}x{}", block[0], block[1]);
+  }
+  if (auto scheme = FitWholeMatrices(weight, !stated && context.config().method == "fp8"))
+    return *scheme;
+  Fail(ErrorKind::kCorrupt, context.FileOf(*weight.scales),
+       "scale {} has shape {}, but weight {} of shape {} in blocks of {}x{} needs {}; {}",
+       Quoted(weight.scales->name), FormatDims(grid), Quoted(weight.codes->name),
+       FormatDims(weight.shape), block[0], block[1], FormatDims(GridFor(weight.shape, block)),
+       configured ? "check weight_block_size in " + Printable(context.config().path)
+                  : "give the right size with --block-size (block_size= in Python)");
+}
+
+// DeepSeek's experts: two FP4 codes to a byte, and a scale for every 32 whatever the config's
+// block.
+bool FitFp4(Description& weight, const Context& context) {
+  const bool announced =
+      context.config().Word("expert_dtype") == "fp4" || weight.codes->dtype == DType::kF4x2;
+  if (!announced && weight.scale_kind == Description::Scales::kNumber) return false;
+  weight.code_kind = Description::Codes::kE2M1;
+  weight.cell_size = 2;
+  weight.shape.back() *= 2;
+  weight.block = BlockFor(weight.shape, kMxBlock);
+  const Dims grid = GridFor(weight.shape, kMxBlock);
+  if (announced && weight.scales->shape != grid) {
+    Fail(ErrorKind::kCorrupt, context.FileOf(*weight.scales),
+         "scale {} has shape {}, but FP4 weight {} of shape {} needs {}",
+         Quoted(weight.scales->name), FormatDims(weight.scales->shape), Quoted(weight.codes->name),
+         FormatDims(weight.shape), FormatDims(grid));
+  }
+  return weight.scales->shape == grid;
+}
+
+}  // namespace
+
+std::optional<Weight> RecogniseFp8(const StoredPtr& tensor, const Context& context) {
+  const bool floats = IsFp8(tensor->dtype) || IsWideFloat(tensor->dtype);
+  const bool pairs = tensor->dtype == DType::kI8 || tensor->dtype == DType::kF4x2;
+  const StoredPtr scale = floats || pairs ? FindScale(*tensor, context) : nullptr;
+  if (!scale) return std::nullopt;
+  Description weight{.shape = tensor->shape, .codes = tensor, .scales = scale};
+  if (scale->dtype == DType::kF8E8M0) {
+    weight.scale_kind = Description::Scales::kExponentOrNan;
+  } else if (scale->dtype == DType::kU8) {
+    weight.scale_kind = Description::Scales::kExponentOrInfinity;
+  }
+  if (tensor->shape.empty() ||
+      (weight.scale_kind == Description::Scales::kNumber && !IsWideFloat(scale->dtype))) {
+    Fail(ErrorKind::kCorrupt, context.FileOf(*scale), "{} of type {} cannot scale {} of shape {}",
+         Quoted(scale->name), DTypeName(scale->dtype), Quoted(tensor->name),
+         FormatDims(tensor->shape));
+  }
+  if (pairs && !FitFp4(weight, context)) return std::nullopt;
+  std::string scheme = pairs ? "fp4 block 1x32" : FitGrid(weight, context);
+  return Weight{tensor->name,
+                std::move(scheme),
+                std::make_shared<const Description>(std::move(weight)),
+                false,
+                {tensor, scale}};
+}
+
+}  // namespace tensorhaul::quant

@@ -1,0 +1,46 @@
+#include "base/fail.h"
+#include "base/text.h"
+#include "quant/scheme.h"
+
+namespace tensorhaul::quant {
+
+std::optional<Weight> RecogniseMxfp4(const formats::StoredPtr& tensor, const Context& context) {
+  constexpr int64_t kGroup = 32;
+  // Hugging Face's layout has "name_blocks", and the original has "name.blocks".
+  const bool original = tensor->name.ends_with(".blocks");
+  const auto base = WithoutSuffix(tensor->name, original ? ".blocks" : "_blocks");
+  if (!base || tensor->dtype != DType::kU8) return std::nullopt;
+  const formats::StoredPtr scales = context.Find(*base, original ? ".scales" : "_scales");
+  if (!scales) return std::nullopt;
+
+  const Dims& stored = tensor->shape;
+  if (stored.size() < 3 || stored.back() != kGroup / 2 ||
+      scales->shape != Dims(stored.begin(), stored.end() - 1) ||
+      (scales->dtype != DType::kU8 && scales->dtype != DType::kF8E8M0)) {
+    Fail(ErrorKind::kCorrupt, context.FileOf(*scales),
+         "MXFP4 needs blocks of shape [..., rows, groups, 16] and one scale byte for each group, "
+         "but "
+         "{} has shape {} and {} is {} of shape {}",
+         Quoted(tensor->name), FormatDims(stored), Quoted(scales->name), DTypeName(scales->dtype),
+         FormatDims(scales->shape));
+  }
+  Description weight{.shape = scales->shape,
+                     .code_kind = Description::Codes::kE2M1,
+                     .codes = tensor,
+                     .cell_size = kGroup,
+                     .scale_kind = scales->dtype == DType::kU8
+                                       ? Description::Scales::kExponent
+                                       : Description::Scales::kExponentOrNan,
+                     .scales = scales,
+                     .block = Dims(scales->shape.size(), 1)};
+  weight.shape.back() *= kGroup;
+  weight.block.back() = kGroup;
+  const bool as_stored = context.options().keep_mxfp4_layout;
+  return Weight{as_stored ? tensor->name : std::string(*base),
+                "mxfp4",
+                std::make_shared<const Description>(std::move(weight)),
+                !original && !as_stored,
+                {tensor, scales}};
+}
+
+}  // namespace tensorhaul::quant

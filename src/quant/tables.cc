@@ -1,0 +1,90 @@
+#include "quant/tables.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cmath>
+#include <limits>
+#include <memory>
+#include <tuple>
+
+#include "kernels/cast.h"
+#include "kernels/kernels.h"
+
+namespace tensorhaul::quant {
+namespace {
+
+using kernels::kTableEntries;
+using Scales = Description::Scales;
+using Entries = std::array<float, kTableEntries>;
+
+constexpr Entries kE2m1 = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0F, -0.5, -1, -1.5, -2, -3, -4, -6};
+
+constexpr std::array<float, 256> Exponents(float last) {
+  std::array<float, 256> values{0x1p-127F};
+  for (size_t i = 1; i < 255; ++i) values[i] = values[i - 1] * 2;
+  values[255] = last;
+  return values;
+}
+
+// Scales `entries`, rounds them to `dtype` and stores them as byte planes.
+void MakeTable(Entries entries, float scale, DType dtype, std::byte* table) {
+  const kernels::Kernels& kernels = kernels::BestKernels();
+  const int64_t width = ElementSize(dtype);
+  std::array<std::byte, sizeof(Entries)> rounded;
+  kernels.scale(entries.data(), kTableEntries, &scale, {kTableEntries, kTableEntries});
+  std::ignore = kernels::Cast(DType::kF32, reinterpret_cast<const std::byte*>(entries.data()),
+                              dtype, rounded.data(), kTableEntries);
+  for (int64_t plane = 0; plane < width; ++plane) {
+    for (int64_t i = 0; i < kTableEntries; ++i) *table++ = rounded[(i * width) + plane];
+  }
+}
+
+std::unique_ptr<std::byte[]> MakeE2m1Tables(Scales kind, DType dtype) {
+  const int64_t table_bytes = kTableEntries * ElementSize(dtype);
+  auto tables = std::make_unique<std::byte[]>(256 * table_bytes);
+  for (int64_t byte = 0; byte < 256; ++byte) {
+    Entries entries = kE2m1;
+    float scale = kind == Scales::kNumber ? 1 : ExponentValues(kind)[byte];
+    if (kind == Scales::kExponent && byte == 255) {
+      // 2^128 is no float.
+      for (float& entry : entries) entry *= 2;
+      scale = 0x1p127F;
+    }
+    MakeTable(entries, scale, dtype, &tables[byte * table_bytes]);
+  }
+  return tables;
+}
+
+}  // namespace
+
+const std::array<float, 256>& ExponentValues(Scales kind) {
+  static constexpr auto kWithNan = Exponents(std::numeric_limits<float>::quiet_NaN());
+  static constexpr auto kWithInfinity = Exponents(std::numeric_limits<float>::infinity());
+  return kind == Scales::kExponentOrNan ? kWithNan : kWithInfinity;
+}
+
+const std::byte* E2m1Tables(Scales kind, DType dtype) {
+  // Made on first use and kept. There is no lock that a fork could leave held.
+  static std::array<std::array<std::atomic<const std::byte*>, 3>, 4> made{};
+  auto& slot = made.at(static_cast<size_t>(kind))
+                   .at(static_cast<size_t>(dtype) - static_cast<size_t>(DType::kF16));
+  const std::byte* tables = slot;
+  if (tables != nullptr) return tables;
+  auto fresh = MakeE2m1Tables(kind, dtype);
+  return slot.compare_exchange_strong(tables, fresh.get()) ? fresh.release() : tables;
+}
+
+void MakeE4m3Tables(std::span<const float> scales, std::vector<std::byte>& tables) {
+  // Within this range no product is subnormal or infinite.
+  const auto moderate = [](float s) { return std::abs(s) >= 0x1p-100F && std::abs(s) <= 0x1p100F; };
+  tables.resize(std::ranges::all_of(scales, moderate) ? scales.size() * 2 * kTableEntries : 0);
+  Entries smallest_codes;
+  for (int code = 0; code < kTableEntries; ++code) {
+    smallest_codes[code] = static_cast<float>(code) * 0x1p-9F;
+  }
+  for (size_t i = 0; i < scales.size() && !tables.empty(); ++i) {
+    MakeTable(smallest_codes, scales[i], DType::kBF16, &tables[i * 2 * kTableEntries]);
+  }
+}
+
+}  // namespace tensorhaul::quant

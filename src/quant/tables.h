@@ -1,0 +1,24 @@
+#pragma once
+
+#include <array>
+#include <cstddef>
+#include <span>
+#include <vector>
+
+#include "quant/description.h"
+
+// Look-up tables for the kernels. Each is computed by the general kernels, so that a fast path
+// cannot disagree with them.
+namespace tensorhaul::quant {
+
+// The scale that each exponent byte stands for.
+const std::array<float, 256>& ExponentValues(Description::Scales kind);
+
+// For lookup_nibbles: the scaled E2M1 values in `dtype` (bfloat16, float16 or float32), one table
+// for each exponent byte. For scales that are numbers, table 0 holds the values unscaled.
+const std::byte* E2m1Tables(Description::Scales kind, DType dtype);
+
+// For expand_e4m3: one table for each scale, or none if a scale is too extreme for that kernel.
+void MakeE4m3Tables(std::span<const float> scales, std::vector<std::byte>& tables);
+
+}  // namespace tensorhaul::quant

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/box_index.h"
+#include "formats/catalog.h"
+#include "quant/description.h"
+
+namespace tensorhaul::views {
+
+// Where values come from: a stored tensor, or a quantized weight if `quantized` is set.
+struct Leaf {
+  formats::StoredPtr stored{};
+  std::shared_ptr<const quant::Description> quantized{};
+  // Finds the chunks of a tensor that has many; else null.
+  std::shared_ptr<const BoxIndex> chunk_index{};
+
+  const Dims& shape() const { return quantized ? quantized->shape : stored->shape; }
+};
+
+// One box of a logical tensor, which shows one box of a leaf.
+struct Part {
+  static constexpr int64_t kNewAxis = -1;
+
+  Box box{};
+  Leaf leaf{};
+  // The leaf's element that appears at the box's origin.
+  Dims leaf_origin{};
+  // For each logical dimension, the leaf's dimension that it runs along, or kNewAxis where the box
+  // has size one. The leaf's other dimensions stay at `leaf_origin`.
+  Dims leaf_axes{};
+};
+
+// A tensor as the user sees it. Its parts cover it exactly once.
+struct LogicalTensor {
+  enum class Role {
+    kPlain,
+    kDequantized,  // Some part is decoded on the way.
+    kCodes,        // A quantized weight as stored: it must not be cast.
+    kCompanion,    // A scale or the like, as stored.
+  };
+
+  std::string name{};
+  DType dtype = DType::kU8;
+  Dims shape{};
+  std::vector<Part> parts{};
+  Role role = Role::kPlain;
+  std::string scheme{};
+  // What it is made from. For a quantized weight: the codes, then all that travels with them.
+  std::vector<formats::StoredPtr> stored{};
+
+  // A stored tensor as it is.
+  static LogicalTensor Of(const formats::StoredPtr& stored);
+  // A quantized weight's values, in the stored orientation.
+  static LogicalTensor Of(std::string name, DType dtype,
+                          std::shared_ptr<const quant::Description> quantized);
+
+  int64_t size_bytes() const { return ElementCount(shape) * ElementSize(dtype); }
+  // What users are shown: differs from `shape` for the bit-packed dtypes.
+  const Dims& declared_shape() const;
+  // Whether "cast every floating tensor" applies.
+  bool follows_dtype() const {
+    return role == Role::kDequantized ||
+           (role == Role::kPlain && IsFloating(dtype) && dtype != DType::kF8E8M0);
+  }
+};
+
+// Swaps two dimensions. No data moves.
+LogicalTensor Transposed(LogicalTensor tensor, size_t a, size_t b);
+
+}  // namespace tensorhaul::views

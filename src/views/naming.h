@@ -1,0 +1,38 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "views/logical.h"
+
+namespace tensorhaul::views {
+
+// Keeps the tensors that match an `include` pattern, if there is any, and no `exclude` pattern.
+// Throws, naming `path`, if a pattern matches nothing or nothing is left.
+void Filter(std::vector<LogicalTensor>& tensors, std::span<const std::string> include,
+            std::span<const std::string> exclude, const std::string& path);
+
+// Rules of the form "old.*=new.*", each applied to the result of those before it.
+class Renamer {
+ public:
+  explicit Renamer(std::span<const std::string> rules);
+
+  bool empty() const { return rules_.empty(); }
+  std::string Apply(std::string name) const;
+  // Throws, naming `path`, if a rule matches nothing or two tensors get one name.
+  void Apply(std::vector<LogicalTensor>& tensors, const std::string& path) const;
+
+ private:
+  struct Rule {
+    std::string from;
+    std::string to;
+
+    bool Apply(std::string& name) const;
+  };
+
+  std::vector<Rule> rules_;
+};
+
+}  // namespace tensorhaul::views
