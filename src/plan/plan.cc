@@ -80,13 +80,14 @@ void ForEachBlock(const std::vector<Runs>& runs, const Wanted& wanted, const Fin
   } while (Advance(choice, counts));
 }
 
-void AddChunk(Plan& plan, const formats::Chunk& chunk, DType dtype, const Wanted& wanted) {
+void AddChunk(Plan& plan, const formats::Chunk& listed, DType dtype, const Wanted& wanted) {
   std::vector<Runs> runs(wanted.runs.size());
   for (size_t d = 0; d < runs.size(); ++d) {
-    runs[d] = Clip(wanted.runs[d], chunk.box.origin[d], chunk.box.shape[d], 0);
+    runs[d] = Clip(wanted.runs[d], listed.box.origin[d], listed.box.shape[d], 0);
     if (runs[d].empty()) return;
   }
   ForEachBlock(runs, wanted, [&](Block block) {
+    const formats::Chunk& chunk = listed.Located();
     block.chunk = &chunk;
     block.dtype = dtype;
     block.offset = chunk.offset + (Dot(block.origin, chunk.strides) * ElementSize(dtype));

@@ -56,7 +56,7 @@ bool IsInFileOrder(const views::Part& part) {
   if (!std::ranges::is_sorted(axes)) return false;
   return part.leaf.quantized ||
          std::ranges::all_of(part.leaf.stored->chunks, [&](const auto& chunk) {
-           return IsRowMajor(chunk.box.shape, chunk.strides) &&
+           return IsRowMajor(chunk.box.shape, chunk.Located().strides) &&
                   (axes.size() < 2 || chunk.box.shape.back() == part.leaf.shape().back());
          });
 }
