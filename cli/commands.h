@@ -11,11 +11,16 @@ struct Arguments {
   std::string source;
   std::string destination;
   bool json = false;
+  double atol = 0;
+  double rtol = 0;
   // Its `source` and `job` serve every command.
   ConvertOptions options;
 };
 
 int RunInspect(const Arguments& arguments);
 int RunConvert(const Arguments& arguments);
+// Compares `source` with `destination`.
+int RunDiff(const Arguments& arguments);
+int RunVerify(const Arguments& arguments);
 
 }  // namespace tensorhaul::cli

@@ -60,8 +60,14 @@ void AddJobOptions(CLI::App& command, JobOptions& job) {
 void AddConvertOptions(CLI::App& command, Arguments& arguments) {
   ConvertOptions& options = arguments.options;
   command.add_option("SRC", arguments.source, "A checkpoint file or folder")->required();
-  command.add_option("DST", arguments.destination, "A .safetensors file, or a Hugging Face folder")
+  command.add_option("DST", arguments.destination, "A .safetensors or .pt file, or a folder")
       ->required();
+  AddParsed(command, "--to", "FORMAT", "safetensors, torch or dcp (by DST's name)",
+            [&](const std::string& text) { options.format = ParseFormat(text); });
+  command.add_option("--select", options.select, "Keep only this subtree, such as model")
+      ->type_name("SUBTREE");
+  AddParsed(command, "--config-from", "DIR", "Take config.json and the tokenizer from this model",
+            [&](const std::string& text) { options.config_from = text; });
   command.add_flag("--dequantize{auto}")
       ->description("Dequantize to the config's dtype, else bf16; choose with --dequantize=f16")
       ->each([&](const std::string& text) {
@@ -81,6 +87,23 @@ void AddConvertOptions(CLI::App& command, Arguments& arguments) {
   command.add_flag("--force", options.force, "Replace an existing checkpoint");
   AddJobOptions(command, options.job);
   AddSourceOptions(command, options.source);
+}
+
+void AddDiffOptions(CLI::App& command, Arguments& arguments) {
+  command.add_option("A", arguments.source, "A checkpoint file or folder")->required();
+  command.add_option("B", arguments.destination, "Another, in any format")->required();
+  command.add_option("--atol", arguments.atol, "The absolute error to allow (0)")->type_name("X");
+  command.add_option("--rtol", arguments.rtol, "The error to allow, relative to B (0)")
+      ->type_name("X");
+  command.add_flag("--json", arguments.json, "Print JSON");
+  AddJobOptions(command, arguments.options.job);
+}
+
+void AddVerifyOptions(CLI::App& command, Arguments& arguments) {
+  command.add_option("SRC", arguments.source, "A checkpoint file or folder")->required();
+  command.add_flag("--json", arguments.json, "Print JSON");
+  AddJobOptions(command, arguments.options.job);
+  AddSourceOptions(command, arguments.options.source);
 }
 
 int Run(int argc, char** argv) {
@@ -105,11 +128,22 @@ int Run(int argc, char** argv) {
   AddSourceOptions(inspect, arguments.options.source);
 
   AddConvertOptions(
-      add_command("convert", "Write a checkpoint anew, in bounded memory",
-                  "  tensorhaul convert Qwen3-8B-FP8 Qwen3-8B-BF16 --dequantize\n"
-                  "  tensorhaul convert model head.safetensors --include 'lm_head.*' --dtype f32",
-                  RunConvert),
+      add_command(
+          "convert", "Write a checkpoint anew, in bounded memory",
+          "  tensorhaul convert Qwen3-8B-FP8 Qwen3-8B-BF16 --dequantize\n"
+          "  tensorhaul convert step-1000 hf --select model --dtype bf16 --config-from base\n"
+          "  tensorhaul convert model head.safetensors --include 'lm_head.*' --dtype f32",
+          RunConvert),
       arguments);
+
+  AddDiffOptions(add_command("diff", "Compare the tensors of two checkpoints",
+                             "  tensorhaul diff step-1000 step-1000.pt\n"
+                             "  tensorhaul diff model-fp8 model-bf16 --atol 0.01 --rtol 0.05",
+                             RunDiff),
+                 arguments);
+  AddVerifyOptions(add_command("verify", "Check structure and checksums, and look for NaN",
+                               "  tensorhaul verify step-1000", RunVerify),
+                   arguments);
 
   try {
     app.parse(argc, argv);

@@ -8,6 +8,7 @@
 #include "tensorhaul/convert.h"
 #include "tensorhaul/export.h"
 #include "tensorhaul/tensor.h"
+#include "tensorhaul/value.h"
 
 namespace tensorhaul {
 
@@ -17,6 +18,8 @@ struct NamedTensor {
 };
 
 struct SaveOptions {
+  // If absent, chosen as Convert does; but a torch.save file of any name is replaced by another.
+  std::optional<Format> format{};
   // For the safetensors header.
   std::map<std::string, std::string> metadata{};
   int64_t max_shard_size = 5'000'000'000;
@@ -26,6 +29,12 @@ struct SaveOptions {
 // Writes tensors from memory, choosing the format as Convert does. Replaces an existing checkpoint,
 // atomically.
 TENSORHAUL_API WriteResult Save(std::span<const NamedTensor> tensors,
+                                const std::filesystem::path& destination,
+                                const SaveOptions& options = {});
+
+// Writes a tree, whose kTensor values name `tensors`. In the output each is named by its path.
+// safetensors holds nothing but tensors, so there any other value is an error.
+TENSORHAUL_API WriteResult Save(const Value& tree, std::span<const NamedTensor> tensors,
                                 const std::filesystem::path& destination,
                                 const SaveOptions& options = {});
 

@@ -15,6 +15,7 @@
 #include "tensorhaul/error.h"
 #include "tensorhaul/job.h"
 #include "tensorhaul/tensor.h"
+#include "tensorhaul/value.h"
 
 namespace tensorhaul::binding {
 
@@ -40,8 +41,13 @@ auto ViewOf(const AnyArray& array, std::string_view dtype_name) {
 // The options of a job that runs without the GIL, and that Ctrl-C stops.
 JobOptions MakeJob(std::optional<int> threads, std::optional<int64_t> max_memory = {});
 
+// To and from the descriptions of tensorhaul._values.
+nb::object Describe(const Value& value);
+Value ValueOf(nb::handle described);
+
 // Each file adds its own part of the module.
 void BindCheckpoint(nb::module_& module);
+void BindTree(nb::module_& module);
 void BindWrite(nb::module_& module);
 
 }  // namespace tensorhaul::binding

@@ -71,5 +71,6 @@ NB_MODULE(_core, module) {
   module.def(
       "dtype_name", [](std::string_view text) { return DTypeName(ParseDType(text)); }, "text"_a);
   BindCheckpoint(module);
+  BindTree(module);
   BindWrite(module);
 }

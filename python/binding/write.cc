@@ -11,14 +11,22 @@ std::optional<DType> OptionalDType(const std::optional<std::string>& name) {
   return name ? std::optional(ParseDType(*name)) : std::nullopt;
 }
 
-WriteResult SaveArrays(const std::vector<std::tuple<std::string, ConstArray, std::string>>& arrays,
-                       const Path& path, const std::map<std::string, std::string>& metadata,
-                       int64_t max_shard_size, std::optional<int> threads) {
+std::optional<Format> OptionalFormat(const std::optional<std::string>& name) {
+  return name ? std::optional(ParseFormat(*name)) : std::nullopt;
+}
+
+WriteResult SaveArrays(nb::handle described,
+                       const std::vector<std::tuple<std::string, ConstArray, std::string>>& arrays,
+                       const Path& path, const std::optional<std::string>& format,
+                       const std::map<std::string, std::string>& metadata, int64_t max_shard_size,
+                       std::optional<int> threads) {
   std::vector<NamedTensor> tensors;
   tensors.reserve(arrays.size());
   for (const auto& [name, array, dtype] : arrays) tensors.push_back({name, ViewOf(array, dtype)});
+  const Value tree = ValueOf(described);
   const nb::gil_scoped_release released;
-  return Save(tensors, path, {metadata, max_shard_size, MakeJob(threads)});
+  return Save(tree, tensors, path,
+              {OptionalFormat(format), metadata, max_shard_size, MakeJob(threads)});
 }
 
 template <auto kMember>
@@ -45,6 +53,12 @@ void BindWrite(nb::module_& module) {
   nb::class_<ConvertOptions> options(module, "ConvertOptions");
   options.def(nb::init<>())
       .def_rw("source", &ConvertOptions::source)
+      .def(
+          "set_format",
+          [](ConvertOptions& self, std::string_view name) { self.format = ParseFormat(name); },
+          "name"_a)
+      .def_rw("select", &ConvertOptions::select)
+      .def_rw("config_from", &ConvertOptions::config_from)
       .def_rw("include", &ConvertOptions::include)
       .def_rw("exclude", &ConvertOptions::exclude)
       .def_rw("rename", &ConvertOptions::rename)
@@ -63,8 +77,8 @@ void BindWrite(nb::module_& module) {
       },
       "source"_a, "destination"_a, "options"_a, "threads"_a.none(), "max_memory"_a,
       nb::call_guard<nb::gil_scoped_release>());
-  module.def("save", SaveArrays, "tensors"_a, "path"_a, "metadata"_a, "max_shard_size"_a,
-             "threads"_a.none());
+  module.def("save", SaveArrays, "tree"_a.none(), "tensors"_a, "path"_a, "format"_a.none(),
+             "metadata"_a, "max_shard_size"_a, "threads"_a.none());
 }
 
 }  // namespace tensorhaul::binding

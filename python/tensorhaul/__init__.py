@@ -16,6 +16,7 @@ from ._errors import (
 )
 from ._into import LoadResult, load_into
 from ._load import load
+from ._opaque import Opaque
 from ._placements import Replicate, Shard, Sharding, StridedShard
 from ._save import save
 
@@ -32,6 +33,7 @@ __all__ = [
     "LoadResult",
     "NoSuchTensorError",
     "NotFoundError",
+    "Opaque",
     "Replicate",
     "Shard",
     "Sharding",

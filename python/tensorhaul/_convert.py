@@ -19,6 +19,9 @@ def convert(
     src: Path,
     dst: Path,
     *,
+    to: str | None = None,
+    select: str | None = None,
+    config_from: Path | None = None,
     dequantize: bool | DTypeLike = False,
     dtype: DTypeLike | None = None,
     include: str | Iterable[str] | None = None,
@@ -40,6 +43,11 @@ def convert(
     """
     options = _core.ConvertOptions()
     options.source = source_options(weights, variant, block_size, verify)
+    if to is not None:
+        options.set_format(to)
+    options.select = select or ""
+    if config_from is not None:
+        options.config_from = config_from
     if dequantize is None or isinstance(dequantize, bool):
         options.dequantize = bool(dequantize)
     else:

@@ -2,13 +2,44 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Hashable
 from typing import Any
 
-from . import _frameworks
+from . import _core, _frameworks
 from ._arguments import BlockSize, DTypeLike, Path, dtype_name, source_options
 from ._checkpoint import open_core
 from ._errors import InvalidArgumentError
+from ._frameworks import Array
 from ._transfer import Read, fill, framework_dtype
+from ._values import Node, build_tree
+
+
+def _view(base: Array, shape: list[int], alias: _core.Alias) -> Array:
+    if _frameworks.is_torch(base):
+        return base.as_strided(shape, alias.strides, alias.offset).detach()
+    import numpy as np
+
+    strides = [stride * base.itemsize for stride in alias.strides]
+    memory = base.reshape(-1).view(np.uint8)
+    return np.ndarray(shape, base.dtype, memory, alias.offset * base.itemsize, strides)
+
+
+class _TorchLeaves:
+    """Gives loaded tensors their flags. Tied parameters are one object, as in a module."""
+
+    def __init__(self, loaded: dict[str, Array]) -> None:
+        self._loaded = loaded
+        self._parameters: dict[Hashable, Array] = {}
+
+    def __call__(self, node: Node) -> Array:
+        tensor = self._loaded[node.text]
+        grad = node.requires_grad and (tensor.is_floating_point() or tensor.is_complex())
+        if not node.is_parameter:
+            return tensor.requires_grad_() if grad else tensor
+        parameter = sys.modules["torch"].nn.Parameter(tensor, grad)
+        key = tensor.data_ptr() or node.text, tensor.shape, tensor.stride(), grad
+        return self._parameters.setdefault(key, parameter)
 
 
 def load(
@@ -24,7 +55,9 @@ def load(
     variant: str | None = None,
     block_size: BlockSize = None,
 ) -> Any:
-    """Reads a checkpoint into new tensors. `dtype` casts the floating ones.
+    """Returns the tree as it was saved, with new tensors. `dtype` casts the floating ones.
+
+    No pickle is run: an object of an unknown class comes back as an `Opaque`.
 
     The other options are those of `open`.
     """
@@ -33,10 +66,18 @@ def load(
     if cast is not None and "float" not in cast:
         raise InvalidArgumentError(f"dtype casts the floating tensors, so it cannot be {cast}")
     checkpoint = open_core(path, source_options(weights, variant, block_size, verify), dequantize)
+    aliases = _core.aliases_of(checkpoint)
     reads = []
     for info in checkpoint.tensors():
+        if info.name in aliases:
+            continue
         wanted = cast if cast is not None and info.follows_dtype else info.dtype
         found = framework_dtype(checkpoint, info.name, wanted, arrays)
         reads.append(Read(info.name, arrays.empty(info.shape, found, device)))
     fill(checkpoint, reads, threads, fresh=True)
-    return {read.name: read.destination for read in reads}
+    loaded = {read.name: read.destination for read in reads}
+    for name, alias in aliases.items():
+        loaded[name] = _view(loaded[alias.base], checkpoint.info(name).shape, alias)
+    if framework == "numpy":
+        return build_tree(checkpoint, lambda node: loaded[node.text], None)
+    return build_tree(checkpoint, _TorchLeaves(loaded), sys.modules["torch"])

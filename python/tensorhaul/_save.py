@@ -7,8 +7,9 @@ from typing import Any
 
 from . import _core, _frameworks
 from ._arguments import Path, Size, byte_count
-from ._errors import InvalidArgumentError, warn
-from ._trees import flatten
+from ._errors import warn
+from ._opaque import Opaque
+from ._values import describe_tree
 
 
 def save(
@@ -20,15 +21,18 @@ def save(
     max_shard_size: Size = "5GB",
     threads: int | None = None,
 ) -> None:
-    """Writes a nested dict of tensors or arrays. Replaces an existing checkpoint, atomically.
+    """Writes a tree of tensors or arrays, or a module's state. Replaces a checkpoint atomically.
 
-    A path that ends in ".safetensors" is one file, and any other a Hugging Face folder.
+    `format` is "safetensors", "torch" or "dcp", and by default follows the path: a ".safetensors"
+    file, a ".pt", ".pth", ".bin" or ".pkl" file of torch.save, or else a Hugging Face folder.
+    safetensors holds only tensors; the others hold any value that can be pickled.
     """
-    if format not in (None, "safetensors"):
-        raise InvalidArgumentError(f"format must be 'safetensors', not {format!r}")
+    if not isinstance(tree, Opaque) and hasattr(tree, "state_dict"):
+        tree = tree.state_dict()
+    described, leaves = describe_tree(tree)
     tensors = [
-        (name, *_frameworks.of(leaf, name).readable(leaf, name))
-        for name, leaf in flatten(tree).items()
+        (str(number), *_frameworks.of(leaf, name).readable(leaf, name))
+        for number, (name, leaf) in enumerate(leaves)
     ]
-    result = _core.save(tensors, path, dict(metadata or {}), byte_count(max_shard_size), threads)
-    warn(result.warnings)
+    size = byte_count(max_shard_size)
+    warn(_core.save(described, tensors, path, format, dict(metadata or {}), size, threads).warnings)

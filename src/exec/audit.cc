@@ -62,8 +62,8 @@ void Audit::Expect(const plan::Plan& plan) {
     for (const formats::StoredTensor* input : block.quantized->inputs()) {
       const int64_t width = ElementSize(input->dtype);
       for (const formats::Chunk& chunk : input->chunks) {
-        ExpectChunk(chunk, input->name, completes ? ElementCount(chunk.box.shape) * width : 0,
-                    width);
+        ExpectChunk(chunk.Located(), input->name,
+                    completes ? ElementCount(chunk.box.shape) * width : 0, width);
       }
     }
   }
@@ -79,7 +79,8 @@ void Audit::Expect(const views::LogicalTensor& whole) {
 }
 
 void Audit::Require(const formats::StoredTensor& tensor) {
-  for (const formats::Chunk& chunk : tensor.chunks) {
+  for (const formats::Chunk& listed : tensor.chunks) {
+    const formats::Chunk& chunk = listed.Located();
     if (Account* account = Open(chunk, tensor.name))
       account->whole_chunk_bytes = chunk.record->size;
   }
@@ -98,8 +99,8 @@ void Audit::Finish(Job& job) {
   for (const io::Source* source : sources_) source->CheckUnchanged();
   std::vector<std::pair<const formats::Record*, const Account*>> doubtful;
   for (const auto& [record, account] : accounts_) {
-    const bool due =
-        account.wanted_bytes >= record->size || 2 * account.whole_chunk_bytes >= record->size;
+    const int64_t used = record->used_bytes > 0 ? record->used_bytes : record->size;
+    const bool due = account.wanted_bytes >= record->size || 2 * account.whole_chunk_bytes >= used;
     const bool proven =
         account.crc.bytes_added() == record->size && account.crc.value() == record->crc32;
     if (due && !proven) doubtful.emplace_back(record, &account);

@@ -12,7 +12,8 @@
 namespace tensorhaul::exec {
 
 // Shows that what a job read is what was written: checksums hold, and no file changed meanwhile.
-// A record is checked if the job covers it, or reads whole tensors that make up half of it.
+// A record is checked if the job covers it, or reads whole tensors that make up half of those in
+// it.
 class Audit {
  public:
   explicit Audit(bool check_records) : check_records_(check_records) {}

@@ -27,6 +27,8 @@ struct Record {
   int64_t offset = 0;
   int64_t size = 0;
   uint32_t crc32 = 0;
+  // What the tensors in it add up to, up to its size; 0 if that is not known.
+  int64_t used_bytes = 0;
 };
 
 // What must be done to stored elements to get their values.
@@ -70,6 +72,10 @@ struct StoredTensor {
   std::optional<Dims> packed_shape{};
   // If not empty, the tensor is listed but has no chunks, and reading it fails for this reason.
   std::string unreadable{};
+  // It is unreadable because the files contradict each other, not because of its kind.
+  bool is_damaged = false;
+  // What only `verify` reads: other ranks' copies, and the parts of an unreadable tensor.
+  std::vector<Chunk> spare_chunks{};
 
   // A row-major tensor in one piece.
   static StoredTensor Dense(std::string name, DType dtype, Dims shape, io::SourcePtr source,

@@ -4,9 +4,15 @@
 #include <array>
 
 #include "base/fail.h"
+#include "formats/dcp/pieces.h"
+#include "formats/dcp/reader.h"
+#include "formats/hf/index.h"
+#include "formats/hf/names.h"
 #include "formats/hf/reader.h"
 #include "formats/mistakes.h"
+#include "formats/ranks/reader.h"
 #include "formats/safetensors/header.h"
+#include "formats/torch/reader.h"
 #include "io/folder.h"
 
 namespace tensorhaul::formats {
@@ -22,12 +28,62 @@ struct FileFormat {
   Catalog (*read)(const io::SourcePtr& source);
 };
 
+// One rank's pieces must not pass for whole tensors.
+Catalog ReadSafetensors(const io::SourcePtr& source) {
+  Catalog catalog = safetensors::Read(source);
+  if (!dcp::HoldsPieces(catalog)) return catalog;
+  catalog = dcp::JoinPieces({catalog}, source->name());
+  if (dcp::IsPieceFileName(fs::path(source->name()).filename().string())) {
+    catalog.warnings.push_back(Printable(source->name()) +
+                               ": holds one rank's pieces; open its folder for whole tensors");
+  }
+  return catalog;
+}
+
 constexpr auto kFileFormats = std::to_array<FileFormat>({
-    {"safetensors", safetensors::Sniff, safetensors::Read},
+    {"safetensors", safetensors::Sniff, ReadSafetensors},
+    {"torch", torch::Sniff, torch::OpenFile},
 });
 
+// A layout that ranks write. Any one file of such a name marks the folder.
+struct FolderFormat {
+  bool (*marks)(std::string_view file_name);
+  Catalog (*read)(const fs::path& folder);
+};
+
+constexpr auto kFolderFormats = std::to_array<FolderFormat>({
+    {[](std::string_view name) { return dcp::IsMetadataName(name) || name.ends_with(".distcp"); },
+     dcp::OpenFolder},
+    {[](std::string_view name) { return ranks::FileName::Parse(name).has_value(); },
+     ranks::OpenFolder},
+    {dcp::IsPieceFileName, dcp::OpenPieces},
+});
+
+bool IsModelFileName(const std::string& name) {
+  const auto weights = hf::ParseWeightsName(name);
+  return weights && weights->is_standard();
+}
+
+Catalog ReadDistributed(const fs::path& folder, Catalog (*read)(const fs::path&)) {
+  Catalog catalog = read(folder);
+  // verl keeps the config and the tokenizer in a subfolder.
+  for (const fs::path& model : {folder / "huggingface", folder}) {
+    if (catalog.config.is_null() && io::IsFile(model / "config.json"))
+      AdoptModelFolder(model, catalog);
+  }
+  return catalog;
+}
+
 Catalog ReadFolder(const fs::path& folder, const SourceOptions& options) {
-  return hf::ReadFolder(folder, io::ListFolder(folder), options, ReadFile);
+  const std::vector<std::string> entries = io::ListFolder(folder);
+  // A model's own weight files win, as they do for its loader.
+  if (options.weights.empty() && options.variant.empty() &&
+      std::ranges::none_of(entries, IsModelFileName)) {
+    for (const FolderFormat& format : kFolderFormats) {
+      if (std::ranges::any_of(entries, format.marks)) return ReadDistributed(folder, format.read);
+    }
+  }
+  return hf::ReadFolder(folder, entries, options, ReadFile);
 }
 
 Catalog ReadPath(const fs::path& path, SourceOptions options) {
@@ -42,7 +98,19 @@ Catalog ReadPath(const fs::path& path, SourceOptions options) {
     options.weights = path.filename().string();
     return ReadFolder(path.has_parent_path() ? path.parent_path() : ".", options);
   }
+  const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
+  const std::string name = path.filename().string();
+  if (dcp::IsMetadataName(name)) return ReadDistributed(folder, dcp::OpenFolder);
+  if (name.ends_with(".distcp")) {
+    Fail(ErrorKind::kInvalidArgument, path.string(),
+         "this is one file of a DCP checkpoint; pass its folder");
+  }
   Catalog catalog = ReadFile(file);
+  const auto is_part = [](const StoredPtr& t) { return t->unreadable == torch::kOneRanksPart; };
+  if (const auto member = ranks::FileName::Parse(name);
+      member && std::ranges::any_of(catalog.tensors, is_part)) {
+    return ranks::OpenSet(folder, *member);
+  }
   hf::AdoptFolder(path, catalog);
   return catalog;
 }
@@ -58,6 +126,12 @@ Catalog ReadFile(const io::SourcePtr& source) {
     return catalog;
   }
   FailUnrecognised(source->name(), head);
+}
+
+void AdoptModelFolder(const fs::path& folder, Catalog& catalog) {
+  catalog.config = hf::ReadJsonFile(folder / "config.json");
+  catalog.config_path = (folder / "config.json").string();
+  catalog.folder = folder;
 }
 
 Catalog ReadCheckpoint(const fs::path& path, const SourceOptions& options) {

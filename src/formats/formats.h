@@ -13,4 +13,7 @@ Catalog ReadCheckpoint(const std::filesystem::path& path, const SourceOptions& o
 // The same for one file, with no look at its neighbours.
 Catalog ReadFile(const io::SourcePtr& source);
 
+// Makes the config.json and the side files in `folder` those of `catalog`.
+void AdoptModelFolder(const std::filesystem::path& folder, Catalog& catalog);
+
 }  // namespace tensorhaul::formats

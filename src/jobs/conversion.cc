@@ -1,12 +1,15 @@
 #include "jobs/conversion.h"
 
 #include <algorithm>
+#include <set>
 #include <unordered_set>
 
 #include "base/dtypes.h"
 #include "base/fail.h"
 #include "base/text.h"
 #include "formats/hf/writer.h"
+#include "formats/tree.h"
+#include "jobs/ties.h"
 #include "plan/request.h"
 #include "quant/renaming.h"
 
@@ -47,6 +50,23 @@ bool ReplaceDType(Json& config, DType dtype) {
 
 bool IsQuantized(const LogicalTensor& tensor) { return tensor.role == Role::kDequantized; }
 
+void Select(std::vector<LogicalTensor>& tensors, const std::string& subtree,
+            const std::string& path) {
+  const std::string prefix = subtree + ".";
+  const auto is_outside = [&](const LogicalTensor& tensor) {
+    return !tensor.name.starts_with(prefix);
+  };
+  if (std::ranges::all_of(tensors, is_outside)) {
+    std::set<std::string> tops;
+    for (const LogicalTensor& tensor : tensors)
+      tops.insert(tensor.name.substr(0, tensor.name.find('.')));
+    Fail(ErrorKind::kInvalidArgument, path, "no tensor lies under {}; the top level has {}",
+         Quoted(subtree), QuotedList(std::vector(tops.begin(), tops.end())));
+  }
+  std::erase_if(tensors, is_outside);
+  for (LogicalTensor& tensor : tensors) tensor.name.erase(0, prefix.size());
+}
+
 }  // namespace
 
 Conversion::Conversion(const Source& source, const ConvertOptions& options)
@@ -74,6 +94,7 @@ void Conversion::ChooseTensors() {
   for (const formats::StoredPtr& scale : source_.quantization.activation_scales) {
     if (!dequantize_) tensors_.emplace_back(LogicalTensor::Of(scale)).role = Role::kCompanion;
   }
+  if (!options_.select.empty()) Select(tensors_, options_.select, path);
   views::Filter(tensors_, options_.include, options_.exclude, path);
   renamer_.Apply(tensors_, path);
   std::ranges::stable_sort(tensors_, NaturalLess, &LogicalTensor::name);
@@ -92,7 +113,7 @@ void Conversion::AddTensors(Contents& contents) {
       for (const formats::StoredPtr& stored : weight.stored) {
         LogicalTensor piece = LogicalTensor::Of(stored);
         piece.name = quant::FollowRename(weight, *stored, tensor.name, source_.catalog.path);
-        contents.tensors.push_back(exec::ProduceTensor(std::move(piece), stored->dtype, group));
+        contents.Add(std::move(piece), stored->dtype, group);
       }
       continue;
     }
@@ -102,7 +123,7 @@ void Conversion::AddTensors(Contents& contents) {
     if (const auto problem = plan::CheckDType(tensor, dtype)) {
       throw Error(ErrorKind::kInvalidArgument, source_.catalog.path, *problem);
     }
-    contents.tensors.push_back(exec::ProduceTensor(std::move(tensor), dtype, group));
+    contents.Add(std::move(tensor), dtype, group);
   }
 }
 
@@ -123,10 +144,20 @@ void Conversion::AddConfig(Contents& contents, bool with_config) const {
     }
     return;
   }
-  const auto rename = [&](const std::string& name) { return renamer_.Apply(name); };
+  const bool borrowed = !options_.config_from.empty();
+  if (borrowed && !any_quantized && !source_.unsupported()) {
+    quant::EraseFromModelConfig(contents.config);
+    return;
+  }
+  const std::string prefix = options_.select.empty() ? "" : options_.select + ".";
+  const auto rename = [&](const std::string& name) {
+    return renamer_.Apply(name.starts_with(prefix) ? name.substr(prefix.size()) : name);
+  };
+  // A borrowed config has the output's names already.
+  const bool renames = !borrowed && (!renamer_.empty() || !prefix.empty());
   std::vector<std::string> old_names;
   for (const formats::StoredPtr& stored : source_.catalog.tensors) {
-    if (!renamer_.empty()) old_names.push_back(stored->name);
+    if (renames) old_names.push_back(stored->name);
   }
   quant::Config config = source_.quantization.config;
   // A block size that only the caller knew must not be lost.
@@ -162,7 +193,7 @@ void Conversion::AddSideFiles(Contents& contents) {
   };
   std::erase_if(side.copied, was_read);
   std::erase_if(side.skipped, was_read);
-  if (!side.skipped.empty()) {
+  if (!side.skipped.empty() && options_.config_from.empty()) {
     warnings_.push_back(fmt::format("{}: other weights were not copied: {}",
                                     Printable(catalog.folder.string()), QuotedList(side.skipped)));
   }
@@ -170,10 +201,26 @@ void Conversion::AddSideFiles(Contents& contents) {
   contents.side_files = std::move(side.copied);
 }
 
-Contents Conversion::MakeContents(bool with_config) {
+Contents Conversion::MakeContents(Format format, bool with_config) {
   Contents contents{.stem = source_.catalog.stem, .max_shard_size = options_.max_shard_size};
   AddConfig(contents, with_config);
-  if (with_config) AddSideFiles(contents);
+  const formats::Catalog& catalog = source_.catalog;
+  const bool borrowed = !options_.config_from.empty();
+  if (with_config) {
+    AddSideFiles(contents);
+  } else if (borrowed || (format == Format::kTorch && !catalog.config.is_null())) {
+    warnings_.push_back(Printable(catalog.config_path) +
+                        ": one file cannot hold this, nor the side files");
+  }
+  // A Hugging Face folder in safetensors is as transformers expects it already.
+  if (format == Format::kSafetensors && (borrowed || catalog.format != "safetensors")) {
+    SettleTiedHead(tensors_, contents.config, options_.job, warnings_);
+  }
+  if (catalog.tree != nullptr) {
+    contents.tree = options_.select.empty()
+                        ? *catalog.tree
+                        : formats::SelectSubtree(*catalog.tree, options_.select);
+  }
   AddTensors(contents);
   return contents;
 }

@@ -17,7 +17,7 @@ class Conversion {
   Conversion(const Source& source, const ConvertOptions& options);
 
   // `with_config` says that the output is a folder, which can hold config.json and side files.
-  Contents MakeContents(bool with_config);
+  Contents MakeContents(Format format, bool with_config);
 
   const std::vector<std::string>& warnings() const { return warnings_; }
 

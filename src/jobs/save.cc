@@ -1,19 +1,71 @@
 #include "tensorhaul/save.h"
 
+#include <unordered_map>
+
+#include "base/fail.h"
+#include "formats/torch/reader.h"
+#include "formats/tree.h"
+#include "io/folder.h"
 #include "jobs/target.h"
 
 namespace tensorhaul {
+namespace {
+
+// What was loaded from "last.ckpt" can be saved there again.
+std::optional<Format> FormatToKeep(const std::filesystem::path& path) {
+  if (!io::IsFile(path) || path.extension() == ".safetensors") return std::nullopt;
+  const io::SourcePtr file = io::OpenFile(path);
+  const bool is_torch =
+      formats::torch::Sniff(file->ReadString(0, std::min<int64_t>(file->size(), 4)));
+  return is_torch ? std::optional(Format::kTorch) : std::nullopt;
+}
+
+}  // namespace
 
 WriteResult Save(std::span<const NamedTensor> tensors, const std::filesystem::path& destination,
                  const SaveOptions& options) {
-  const jobs::Target target(destination, jobs::Target::Replace::kModel);
-  jobs::Contents contents{.metadata = options.metadata, .max_shard_size = options.max_shard_size};
+  Value tree = Value::Dict();
   for (const NamedTensor& tensor : tensors) {
+    tree.Add(Value::String(tensor.name), Value::TensorNamed(tensor.name));
+  }
+  return Save(tree, tensors, destination, options);
+}
+
+WriteResult Save(const Value& tree, std::span<const NamedTensor> tensors,
+                 const std::filesystem::path& destination, const SaveOptions& options) {
+  const jobs::Target target(destination,
+                            options.format ? options.format : FormatToKeep(destination),
+                            jobs::Target::Replace::kModel);
+  const std::string path = destination.string();
+  std::unordered_map<std::string_view, const ConstTensorView*> views;
+  for (const NamedTensor& tensor : tensors) {
+    if (!views.emplace(tensor.name, &tensor.view).second) {
+      Fail(ErrorKind::kInvalidArgument, path, "two tensors would be named {}", Quoted(tensor.name));
+    }
+  }
+  jobs::Contents contents{
+      .metadata = options.metadata, .tree = tree, .max_shard_size = options.max_shard_size};
+  formats::UniqueNames names;
+  std::vector<std::string> unused;
+  formats::VisitTensors(contents.tree, "", [&](Value& leaf, const std::string& dotted) {
+    const auto view = views.find(leaf.text);
+    if (view == views.end()) {
+      Fail(ErrorKind::kInvalidArgument, path, "the tree names tensor {}, which is not given",
+           Quoted(leaf.text));
+    }
+    // Only a torch.save file keeps apart two paths that are spelled alike.
+    leaf.text = target.format() == Format::kTorch ? names.Claim(dotted, path, unused) : dotted;
     const auto stored = std::make_shared<const formats::StoredTensor>(
-        formats::StoredTensor::InMemory(tensor.name, tensor.view));
+        formats::StoredTensor::InMemory(leaf.text, *view->second));
     contents.parameters += ElementCount(stored->shape);
-    contents.tensors.push_back(exec::ProduceTensor(views::LogicalTensor::Of(stored), stored->dtype,
-                                                   std::ssize(contents.tensors)));
+    contents.Add(views::LogicalTensor::Of(stored), stored->dtype, std::ssize(contents.tensors));
+  });
+  if (target.format() == Format::kSafetensors) {
+    if (const auto plain = formats::PathsOfPlainValues(contents.tree); !plain.empty()) {
+      Fail(ErrorKind::kInvalidArgument, path,
+           "safetensors holds only tensors, so not {}; save to a .pt file instead",
+           QuotedList(plain));
+    }
   }
   return target.Write(std::move(contents), false, options.job);
 }

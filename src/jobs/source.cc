@@ -2,6 +2,7 @@
 
 #include "base/dtypes.h"
 #include "formats/formats.h"
+#include "formats/hf/reader.h"
 
 namespace tensorhaul::jobs {
 namespace {
@@ -37,8 +38,14 @@ LogicalTensor ToLogical(const quant::Weight& weight, DType dtype) {
 }  // namespace
 
 Source Source::Open(const std::filesystem::path& path, const SourceOptions& options,
-                    bool keep_mxfp4_layout) {
+                    bool keep_mxfp4_layout, const std::filesystem::path& config_from) {
   Source source{formats::ReadCheckpoint(path, options), {}, options.verify};
+  if (!config_from.empty()) {
+    const bool is_file = config_from.filename() == "config.json";
+    formats::AdoptModelFolder(is_file ? std::filesystem::absolute(config_from).parent_path()
+                                      : formats::hf::ResolveHubCache(config_from),
+                              source.catalog);
+  }
   source.quantization = quant::Recognise(source.catalog, {options.block_size, keep_mxfp4_layout});
   return source;
 }

@@ -20,7 +20,7 @@ struct Source {
   bool verify = true;
 
   static Source Open(const std::filesystem::path& path, const SourceOptions& options,
-                     bool keep_mxfp4_layout = false);
+                     bool keep_mxfp4_layout = false, const std::filesystem::path& config_from = {});
 
   // One tensor for each quantized weight, and each plain one. Throws the quantization's problem.
   std::vector<views::LogicalTensor> Dequantized() const;

@@ -5,10 +5,14 @@
 
 #include "base/fail.h"
 #include "base/text.h"
+#include "formats/dcp/writer.h"
 #include "formats/hf/names.h"
 #include "formats/hf/writer.h"
 #include "formats/safetensors/writer.h"
+#include "formats/torch/writer.h"
+#include "formats/tree.h"
 #include "io/folder.h"
+#include "jobs/ties.h"
 #include "quant/config.h"
 
 namespace tensorhaul::jobs {
@@ -50,10 +54,44 @@ void AddSideFiles(Contents& contents, size_t first_output, formats::Layout& layo
   }
 }
 
+Format FormatByName(const fs::path& path) {
+  const std::string extension = Lowercase(path.extension().string());
+  const bool pickled =
+      extension == ".pt" || extension == ".pth" || extension == ".bin" || extension == ".pkl";
+  return pickled ? Format::kTorch : Format::kSafetensors;
+}
+
+bool IsFolderFormat(Format format, const fs::path& path) {
+  return format == Format::kDcp ||
+         (format == Format::kSafetensors && Lowercase(path.extension().string()) != ".safetensors");
+}
+
+formats::torch::SpecIndex IndexSpecs(std::span<const formats::TensorSpec> specs,
+                                     const std::map<std::string, Dims>& tie_keys) {
+  formats::torch::SpecIndex index;
+  std::map<Dims, size_t> firsts;
+  for (size_t i = 0; i < specs.size(); ++i) {
+    const auto key = tie_keys.find(specs[i].name);
+    index[specs[i].name] = key != tie_keys.end() ? firsts.emplace(key->second, i).first->second : i;
+  }
+  return index;
+}
+
 }  // namespace
 
-Target::Target(fs::path path, Replace replace, const formats::Catalog* source)
-    : path_(std::move(path)), is_folder_(Lowercase(path_.extension().string()) != ".safetensors") {
+void Contents::Add(views::LogicalTensor tensor, DType dtype, int64_t group) {
+  if (Dims key = TieKey(tensor); !key.empty()) {
+    key.push_back(static_cast<int64_t>(dtype));
+    tie_keys[tensor.name] = std::move(key);
+  }
+  tensors.push_back(exec::ProduceTensor(std::move(tensor), dtype, group));
+}
+
+Target::Target(fs::path path, std::optional<Format> format, Replace replace,
+               const formats::Catalog* source)
+    : path_(std::move(path)),
+      format_(format.value_or(FormatByName(path_))),
+      is_folder_(IsFolderFormat(format_, path_)) {
   io::Staging::Recover(path_);
   if (!io::Exists(path_)) return;
   if (source != nullptr) CheckApartFrom(*source);
@@ -98,20 +136,53 @@ void Target::CheckReplaceable(Replace replace) const {
   }
 }
 
-formats::Layout Target::LayOut(Contents& contents) const {
+formats::Layout Target::LayOutTree(Contents& contents, std::span<const formats::TensorSpec> specs,
+                                   std::vector<std::string>& warnings) const {
+  std::vector<std::string> names;
+  for (const formats::TensorSpec& spec : specs) names.push_back(spec.name);
+  formats::KeepTensors(contents.tree, names);
+  const formats::torch::SpecIndex index = IndexSpecs(specs, contents.tie_keys);
+  // It says that a safetensors file is for torch, which here goes without saying.
+  contents.metadata.erase("format");
+  if (format_ == Format::kDcp) {
+    return formats::dcp::LayOutFolder(contents.tree, specs, index, contents.metadata,
+                                      contents.max_shard_size);
+  }
+  if (const auto globals = formats::torch::GlobalsBeyondWeightsOnly(contents.tree);
+      !globals.empty()) {
+    warnings.push_back(
+        fmt::format("{}: its pickle names {}, so torch.load refuses it with weights_only=True, and "
+                    "otherwise runs these",
+                    Printable(path_.string()), QuotedList(globals)));
+  }
+  return formats::torch::LayOutFile(contents.tree, specs, index, contents.metadata);
+}
+
+formats::Layout Target::LayOut(Contents& contents, std::vector<std::string>& warnings) const {
   const std::vector<formats::TensorSpec> specs = exec::SpecsOf(contents.tensors);
   const std::string path = path_.string();
   CheckNamesDiffer(specs, path);
-  // transformers 4 refuses a file without it.
-  contents.metadata.try_emplace("format", "pt");
-  if (!is_folder_)
-    return {formats::safetensors::LayOut(specs, 0, specs.size(), contents.metadata, path)};
-  if (contents.max_shard_size < 1) {
+  if (is_folder_ && contents.max_shard_size < 1) {
     Fail(ErrorKind::kInvalidArgument, "", "the shard size must be positive");
   }
-  formats::Layout layout = formats::hf::LayOut(
-      specs, {contents.stem, contents.max_shard_size, contents.metadata, contents.parameters},
-      path);
+  formats::Layout layout;
+  if (format_ == Format::kSafetensors) {
+    if (const auto plain = formats::PathsOfPlainValues(contents.tree); !plain.empty()) {
+      warnings.push_back("safetensors holds only tensors, so these values are left out: " +
+                         QuotedList(plain));
+    }
+    // transformers 4 refuses a file without it.
+    contents.metadata.try_emplace("format", "pt");
+    layout = is_folder_ ? formats::hf::LayOut(specs,
+                                              {contents.stem, contents.max_shard_size,
+                                               contents.metadata, contents.parameters},
+                                              path)
+                        : formats::Layout{formats::safetensors::LayOut(specs, 0, specs.size(),
+                                                                       contents.metadata, path)};
+  } else {
+    layout = LayOutTree(contents, specs, warnings);
+  }
+  if (!is_folder_) return layout;
   if (!contents.config.is_null()) {
     layout.push_back(formats::FileLayout::OfText("config.json", contents.config.Dump(2) + "\n"));
   }
@@ -121,7 +192,7 @@ formats::Layout Target::LayOut(Contents& contents) const {
 
 WriteResult Target::Write(Contents contents, bool check_records, const JobOptions& job) const {
   WriteResult result{.tensors = std::ssize(exec::SpecsOf(contents.tensors))};
-  const formats::Layout layout = LayOut(contents);
+  const formats::Layout layout = LayOut(contents, result.warnings);
   for (const formats::FileLayout& file : layout) result.bytes += file.size;
 
   io::Staging staging(path_, is_folder_ ? io::Staging::Kind::kFolder : io::Staging::Kind::kFile);

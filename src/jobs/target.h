@@ -8,6 +8,7 @@
 #include "exec/writer.h"
 #include "formats/catalog.h"
 #include "tensorhaul/convert.h"
+#include "tensorhaul/value.h"
 
 namespace tensorhaul::jobs {
 
@@ -16,6 +17,11 @@ struct Contents {
   exec::Producers tensors{};
   int64_t parameters = 0;
   std::map<std::string, std::string> metadata{};
+  // Where the tensors stand among other values. Those that it does not name are added by their
+  // names.
+  Value tree = Value::Dict();
+  // Outputs with equal keys hold the same bytes, which some formats store once.
+  std::map<std::string, Dims> tie_keys{};
 
   // These matter only for a folder.
   std::string stem = "model";
@@ -23,6 +29,9 @@ struct Contents {
   Json config{};
   std::filesystem::path side_folder{};
   std::vector<std::string> side_files{};  // Relative to `side_folder`.
+
+  // Adds a tensor's values as `dtype`, and notes what it is tied to.
+  void Add(views::LogicalTensor tensor, DType dtype, int64_t group);
 };
 
 // Where an output goes, and the rules on what it may replace.
@@ -36,8 +45,10 @@ class Target {
 
   // Recovers what killed runs left there, then throws if what is there may not be replaced.
   // It is never allowed to be, or to contain, the `source` or any of its files.
-  Target(std::filesystem::path path, Replace replace, const formats::Catalog* source = nullptr);
+  Target(std::filesystem::path path, std::optional<Format> format, Replace replace,
+         const formats::Catalog* source = nullptr);
 
+  Format format() const { return format_; }
   bool is_folder() const { return is_folder_; }
 
   // Lays out, writes and publishes. If it throws, the target is as it was.
@@ -46,9 +57,12 @@ class Target {
  private:
   void CheckApartFrom(const formats::Catalog& source) const;
   void CheckReplaceable(Replace replace) const;
-  formats::Layout LayOut(Contents& contents) const;
+  formats::Layout LayOut(Contents& contents, std::vector<std::string>& warnings) const;
+  formats::Layout LayOutTree(Contents& contents, std::span<const formats::TensorSpec> specs,
+                             std::vector<std::string>& warnings) const;
 
   std::filesystem::path path_;
+  Format format_;
   bool is_folder_;
 };
 

@@ -1,0 +1,124 @@
+// A Value crosses as the description that tensorhaul._values documents.
+#include "tensorhaul/tree.h"
+
+#include <algorithm>
+
+#include "common.h"
+
+namespace tensorhaul::binding {
+namespace {
+
+using Kind = Value::Kind;
+
+constexpr auto kNodeKinds = std::to_array<std::pair<Kind, std::string_view>>({
+    {Kind::kList, "list"},
+    {Kind::kTuple, "tuple"},
+    {Kind::kSet, "set"},
+    {Kind::kDict, "dict"},
+    {Kind::kOrderedDict, "ordered_dict"},
+    {Kind::kTensor, "tensor"},
+    {Kind::kGlobal, "global"},
+    {Kind::kCall, "call"},
+    {Kind::kInstance, "instance"},
+    {Kind::kCycle, "cycle"},
+});
+
+// As pickle does, lets lone surrogates through. What is still no UTF-8 comes from Python 2.
+nb::object Decode(const std::string& text) {
+  PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "surrogatepass");
+  if (decoded == nullptr) {
+    PyErr_Clear();
+    decoded = PyUnicode_DecodeLatin1(text.data(), std::ssize(text), nullptr);
+  }
+  if (decoded == nullptr) throw nb::python_error();
+  return nb::steal(decoded);
+}
+
+std::string TextOf(nb::handle bytes) {
+  const auto cast = nb::cast<nb::bytes>(bytes);
+  return {cast.c_str(), cast.size()};
+}
+
+nb::list DescribeAll(const std::vector<Value>& values) {
+  nb::list described;
+  for (const Value& value : values) described.append(Describe(value));
+  return described;
+}
+
+std::vector<Value> ValuesOf(nb::handle described) {
+  std::vector<Value> values;
+  for (const nb::handle item : described) values.push_back(ValueOf(item));
+  return values;
+}
+
+Value IntegerOf(nb::handle number) {
+  if (int64_t small = 0; nb::try_cast(number, small)) return Value::Int(small);
+  const auto size = (nb::cast<int64_t>(number.attr("bit_length")()) / 8) + 1;
+  return {.kind = Kind::kBigInt,
+          .text = TextOf(number.attr("to_bytes")(size, "little", "signed"_a = true))};
+}
+
+}  // namespace
+
+nb::object Describe(const Value& value) {
+  const auto bytes = [&] { return nb::bytes(value.text.data(), value.text.size()); };
+  switch (value.kind) {
+    case Kind::kNone:
+      return nb::none();
+    case Kind::kBool:
+      return nb::bool_(value.integer != 0);
+    case Kind::kInt:
+      return nb::int_(value.integer);
+    case Kind::kBigInt:
+      return nb::int_(0).attr("from_bytes")(bytes(), "little", "signed"_a = true);
+    case Kind::kFloat:
+      return nb::float_(value.real);
+    case Kind::kString:
+      return Decode(value.text);
+    case Kind::kBytes:
+      return bytes();
+    default:
+      break;
+  }
+  const auto* kind = std::ranges::find(kNodeKinds, value.kind, [](auto& row) { return row.first; });
+  return nb::make_tuple(kind->second, DescribeAll(value.items), Decode(value.text),
+                        DescribeAll(value.attributes), value.integer, value.is_parameter,
+                        value.requires_grad);
+}
+
+Value ValueOf(nb::handle described) {
+  if (described.is_none()) return {};
+  if (nb::isinstance<nb::bool_>(described)) {
+    return {.kind = Kind::kBool, .integer = nb::cast<bool>(described) ? 1 : 0};
+  }
+  if (nb::isinstance<nb::int_>(described)) return IntegerOf(described);
+  if (nb::isinstance<nb::float_>(described)) return Value::Float(nb::cast<double>(described));
+  if (nb::isinstance<nb::bytes>(described))
+    return {.kind = Kind::kBytes, .text = TextOf(described)};
+  if (nb::isinstance<nb::str>(described)) {
+    return Value::String(TextOf(described.attr("encode")("utf-8", "surrogatepass")));
+  }
+  const auto name = nb::cast<std::string>(described[0]);
+  const auto* kind = std::ranges::find(kNodeKinds, name, [](auto& row) { return row.second; });
+  if (kind == kNodeKinds.end()) throw Error(ErrorKind::kInvalidArgument, "", "no kind " + name);
+  return {.kind = kind->first,
+          .is_parameter = nb::cast<bool>(described[5]),
+          .requires_grad = nb::cast<bool>(described[6]),
+          .integer = nb::cast<int64_t>(described[4]),
+          .text = nb::cast<std::string>(described[2]),
+          .items = ValuesOf(described[1]),
+          .attributes = ValuesOf(described[3])};
+}
+
+void BindTree(nb::module_& module) {
+  nb::class_<Alias>(module, "Alias")
+      .def_ro("base", &Alias::base)
+      .def_ro("offset", &Alias::offset)
+      .def_ro("strides", &Alias::strides);
+  module.def(
+      "tree_of", [](const Checkpoint& checkpoint) { return Describe(TreeOf(checkpoint)); },
+      "checkpoint"_a);
+  module.def("aliases_of", &AliasesOf, "checkpoint"_a, nb::call_guard<nb::gil_scoped_release>());
+}
+
+}  // namespace tensorhaul::binding

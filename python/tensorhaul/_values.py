@@ -1,0 +1,204 @@
+"""Turns the extension's description of a tree into Python values, and back.
+
+In a description None, bool, int, float, str and bytes stand for themselves. All else is a `Node`.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import sys
+import types
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any, NamedTuple
+
+from . import _core, _frameworks
+from ._errors import CorruptError, UnsupportedError, WrongTypeError
+from ._opaque import Opaque, revive
+
+_SCALARS = (type(None), bool, int, float, str, bytes)
+_SEQUENCES: dict[type, str] = {list: "list", tuple: "tuple", set: "set"}
+
+
+class Node(NamedTuple):
+    """A `tensorhaul::Value` that is no scalar."""
+
+    kind: str
+    items: list[Any]
+    text: str = ""
+    attributes: list[Any] = []  # noqa: RUF012
+    levels: int = 0
+    is_parameter: bool = False
+    requires_grad: bool = False
+
+
+class _Builder:
+    """Builds values. `tensor` gives the object for a tensor's node."""
+
+    def __init__(self, tensor: Callable[[Node], Any], torch: Any) -> None:
+        self._tensor = tensor
+        self._torch = torch
+        self._enclosing: list[Any] = []
+        self._in_cycle: set[int] = set()
+
+    def build(self, described: Any) -> Any:
+        if type(described) is not tuple:
+            return described
+        node = Node(*described)
+        if node.kind == "global":
+            return revive(Opaque(node.text), self._torch)
+        if node.kind == "cycle":
+            outer = self._enclosing[-node.levels] if node.levels <= len(self._enclosing) else None
+            self._in_cycle.add(id(outer))
+            return Opaque("builtins:Ellipsis") if outer is None else outer
+        # A tuple does not exist until its items do, so nothing in it can refer back to it.
+        made = self._start(node)
+        self._enclosing.append(made)
+        items = []
+        for item in node.items:
+            items.append(self.build(item))
+        attributes = _pairs([self.build(item) for item in node.attributes])
+        self._enclosing.pop()
+        if attributes and hasattr(made, "__dict__"):
+            # Only the instance's dict: no setter runs, and no method is hidden.
+            vars(made).update((k, v) for k, v in attributes if not hasattr(type(made), str(k)))
+        return self._finish(node, made, items)
+
+    def _start(self, node: Node) -> Any:
+        if node.kind == "tensor":
+            return self._tensor(node)
+        if node.kind in ("call", "instance"):
+            return Opaque("", (), is_instance=node.kind == "instance")
+        kind = {"list": list, "set": set, "dict": dict, "ordered_dict": OrderedDict}.get(node.kind)
+        return kind and kind()
+
+    def _finish(self, node: Node, made: Any, items: list[Any]) -> Any:
+        if node.kind == "tuple":
+            return tuple(items)
+        if node.kind == "list":
+            made.extend(items)
+        elif node.kind == "set":
+            made.update(items)
+        elif isinstance(made, dict):
+            made.update(_pairs(items))
+        elif isinstance(made, Opaque):
+            maker, made.args, made.state, made.appended, made.entries = items
+            named = isinstance(maker, Opaque) and maker.args is None
+            made.maker = maker.maker if named else maker
+            if id(made) not in self._in_cycle:
+                return revive(made, self._torch)
+        return made
+
+
+def build_tree(checkpoint: _core.Checkpoint, tensor: Callable[[Node], Any], torch: Any) -> Any:
+    """What was saved. `torch` is the module, or None to leave its types opaque."""
+    try:
+        return _Builder(tensor, torch).build(_core.tree_of(checkpoint))
+    except (TypeError, RecursionError) as error:
+        raise CorruptError(f"{checkpoint.path}: its values cannot be rebuilt: {error}") from error
+
+
+def _pairs(items: list[Any]) -> list[tuple[Any, Any]]:
+    return list(zip(items[::2], items[1::2], strict=True))
+
+
+class _Describer:
+    """Describes values. Those that `is_tensor` picks are gathered in `tensors`, with their paths."""
+
+    def __init__(self, is_tensor: Callable[[Any], bool]) -> None:
+        self.tensors: list[tuple[str, Any]] = []
+        self.path: list[Any] = []
+        self._is_tensor = is_tensor
+        self._enclosing: list[int] = []
+
+    def describe(self, value: Any) -> Any:
+        if type(value) in _SCALARS:
+            return value
+        if id(value) in self._enclosing:
+            return Node("cycle", [], levels=len(self._enclosing) - self._enclosing.index(id(value)))
+        self._enclosing.append(id(value))
+        node = self._composite(value)
+        self._enclosing.pop()
+        return node
+
+    def _flat(self, pairs: Iterable[tuple[Any, Any]]) -> list[Any]:
+        items = []
+        for key, value in pairs:
+            self.path.append(key)
+            items += [self.describe(key), self.describe(value)]
+            self.path.pop()
+        return items
+
+    def _composite(self, value: Any) -> Node:
+        if self._is_tensor(value):
+            return self._leaf(value)
+        if type(value) in _SEQUENCES:
+            return Node(_SEQUENCES[type(value)], self._flat(enumerate(value))[1::2])
+        if type(value) is OrderedDict:
+            return Node(
+                "ordered_dict", self._flat(value.items()), "", self._flat(vars(value).items())
+            )
+        if type(value) is dict or (isinstance(value, Mapping) and not isinstance(value, dict)):
+            return Node("dict", self._flat(value.items()))
+        if isinstance(value, type | types.FunctionType) or (
+            isinstance(value, types.BuiltinFunctionType) and value.__module__
+        ):
+            return _global(value, value.__qualname__)
+        saved = value if isinstance(value, Opaque) else _reduce(value)
+        if isinstance(saved, str):
+            return _global(value, saved)
+        if saved.args is None:
+            return Node("global", [], str(saved.maker))
+        maker = Opaque(saved.maker) if isinstance(saved.maker, str) else saved.maker
+        parts = (maker, saved.args, saved.state, saved.appended, saved.entries)
+        return Node("instance" if saved.is_instance else "call", [self.describe(p) for p in parts])
+
+    def _leaf(self, tensor: Any) -> Node:
+        name = str(len(self.tensors))
+        self.tensors.append((".".join(map(str, self.path)), tensor))
+        torch = sys.modules.get("torch")
+        return Node(
+            "tensor",
+            [],
+            name,
+            self._flat(getattr(tensor, "__dict__", {}).items()),
+            is_parameter=torch is not None and isinstance(tensor, torch.nn.Parameter),
+            requires_grad=bool(getattr(tensor, "requires_grad", False)),
+        )
+
+
+def describe_tree(tree: Any) -> tuple[Any, list[tuple[str, Any]]]:
+    """The description, and the tensors that it names by their positions, each with its path.
+
+    NumPy arrays count as tensors, unless there are torch tensors too.
+    """
+    try:
+        describer = _Describer(_frameworks.is_array)
+        described = describer.describe(tree)
+        if len({_frameworks.is_torch(leaf) for _, leaf in describer.tensors}) > 1:
+            describer = _Describer(_frameworks.is_torch)
+            described = describer.describe(tree)
+    except RecursionError:
+        raise UnsupportedError("the values nest too deeply to be saved") from None
+    except TypeError as error:
+        raise WrongTypeError(f"{'.'.join(map(str, describer.path))!r}: {error}") from error
+    return described, describer.tensors
+
+
+def _global(value: Any, name: str) -> Node:
+    if "<" in name:
+        raise TypeError(f"cannot save {value!r}, which has no importable name")
+    return Node("global", [], f"{getattr(value, '__module__', type(value).__module__)}:{name}")
+
+
+def _reduce(value: Any) -> Opaque | str:
+    """Asks an object how pickle would save it. A string names a constant."""
+    reducer = copyreg.dispatch_table.get(type(value))
+    reduced = reducer(value) if reducer else value.__reduce_ex__(2)
+    if isinstance(reduced, str):
+        return reduced
+    maker, args, state, appended, entries = (*reduced, None, None, None)[:5]
+    is_instance = getattr(maker, "__name__", "") == "__newobj__"
+    if is_instance:
+        maker, args = args[0], args[1:]
+    return Opaque(maker, tuple(args), state, list(appended or ()), dict(entries or ()), is_instance)

@@ -1,0 +1,47 @@
+#include "exec/scan.h"
+
+#include <algorithm>
+
+#include "exec/reader.h"
+#include "plan/tiling.h"
+
+namespace tensorhaul::exec {
+
+void Scan(std::span<const Readings> groups, Audit& audit, const JobOptions& options,
+          const ScanVisitor& visit) {
+  constexpr int64_t kLine = 64;
+  Dims widths;  // Of one element of each reading together.
+  int64_t total = 0;
+  for (const Readings& group : groups) {
+    int64_t& width = widths.emplace_back(0);
+    for (const Reading& reading : group) width += ElementSize(reading.dtype);
+    total += ElementCount(group[0].tensor->shape) * width;
+  }
+  Job job(options, total);
+  std::vector<plan::Slabs> slabs;
+  Dims first_task = {0};
+  for (size_t g = 0; g < groups.size(); ++g) {
+    int64_t bytes = 0;
+    for (const Reading& reading : groups[g]) {
+      bytes = std::max(bytes, plan::GoodSlabBytes(*reading.tensor, job.slab_budget()));
+    }
+    slabs.emplace_back(groups[g][0].tensor->shape, bytes / widths[g]);
+    first_task.push_back(first_task.back() + slabs.back().count());
+  }
+  job.ParallelFor(first_task.back(), [&](int64_t task, Worker& worker) {
+    const size_t g = std::ranges::upper_bound(first_task, task) - first_task.begin() - 1;
+    const Box slab = slabs[g].At(task - first_task[g]);
+    const int64_t count = ElementCount(slab.shape);
+    std::byte* buffer = worker.slab.Get((count * widths[g]) + (kLine * std::ssize(groups[g])));
+    std::vector<std::span<const std::byte>> runs;
+    for (const Reading& reading : groups[g]) {
+      runs.push_back(ReadBox(*reading.tensor, slab, reading.dtype, buffer, worker, audit));
+      buffer += CeilDiv(std::ssize(runs.back()), kLine) * kLine;
+    }
+    visit(g, runs);
+    job.AddProgress(count * widths[g]);
+  });
+  audit.Finish(job);
+}
+
+}  // namespace tensorhaul::exec

@@ -1,0 +1,42 @@
+#pragma once
+
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <unordered_map>
+
+#include "formats/catalog.h"
+#include "formats/zip/inflate.h"
+
+namespace tensorhaul::formats::dcp {
+
+// Where the metadata says that one chunk or bytes item lies.
+struct Item {
+  zip::Extent bytes{};
+  bool is_zstd = false;
+};
+
+// Opens the items of one checkpoint, from any number of threads.
+class ItemReader {
+ public:
+  const std::shared_ptr<zip::Inflater>& inflater() const { return inflater_; }
+
+  // The item's bytes, decompressed. They may not expand beyond `limit`.
+  zip::Extent Open(const Item& item, int64_t limit) const;
+
+  // The chunk that `item` holds of tensor `name`. Throws unless it has this dtype and shape.
+  Chunk Locate(const Item& item, const std::string& name, DType dtype, const Box& box);
+
+ private:
+  using Image = std::unordered_map<std::string, StoredTensor>;
+
+  StoredTensor FromImage(const Item& item, const std::string& name);
+
+  std::shared_ptr<zip::Inflater> inflater_ = std::make_shared<zip::Inflater>();
+  std::mutex mutex_;
+  std::map<std::pair<const io::Source*, int64_t>, Image> images_;
+};
+
+}  // namespace tensorhaul::formats::dcp

@@ -1,0 +1,24 @@
+#pragma once
+
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "formats/catalog.h"
+
+// The safetensors files of torch's HuggingFaceStorageWriter, each with one rank's pieces.
+namespace tensorhaul::formats::dcp {
+
+// "shard-00001-model-00001-of-00001.safetensors"
+bool IsPieceFileName(std::string_view name);
+
+// Whether a safetensors file says where in the whole its tensors lie.
+bool HoldsPieces(const Catalog& file);
+
+// The files do not give a tensor's shape, so it is the smallest that holds all its pieces.
+Catalog JoinPieces(const std::vector<Catalog>& files, const std::string& path);
+
+// Joins all piece files of a folder.
+Catalog OpenPieces(const std::filesystem::path& folder);
+
+}  // namespace tensorhaul::formats::dcp

@@ -1,0 +1,265 @@
+#include "formats/dcp/reader.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "formats/coverage.h"
+#include "formats/dcp/items.h"
+#include "formats/dcp/nesting.h"
+#include "formats/torch/reader.h"
+#include "io/folder.h"
+
+namespace tensorhaul::formats::dcp {
+namespace {
+
+using pickle::Node;
+using Opener = std::function<io::SourcePtr(const std::string&)>;
+
+// One name of the flattened state dict.
+struct Entry {
+  std::string name;
+  const Node* path;  // In planner_data.
+  bool is_tensor;
+  StoredTensor tensor{};
+  std::vector<Item> copies{};  // Of a bytes item: one from each rank that saved it.
+};
+
+// One metadata file, with its tables indexed.
+class Metadata {
+ public:
+  explicit Metadata(const io::Source& file)
+      : path_(file.name()),
+        bytes_(file.ReadString(0, std::min(file.size(), pickle::kMaxBytes))),
+        document_(pickle::Document::Parse(bytes_, path_)) {
+    const Node& places = document_.root()["storage_data"];
+    if (!entries().is_dict() || !places.is_dict()) {
+      Fail(ErrorKind::kCorrupt, path_, "not DCP metadata: it lists no tensors or no places");
+    }
+    for (size_t i = 0; i < places.items.size(); i += 2) {
+      const Node& index = *places.items[i];
+      places_[{Name(index["fqn"]), index["offset"].AsDims().value_or(Dims())}] =
+          places.items[i + 1];
+    }
+    const Node& paths = document_.root()["planner_data"];
+    for (size_t i = 0; paths.is_dict() && i < paths.items.size(); i += 2) {
+      if (paths.items[i]->text.size() > kMaxNameBytes) continue;
+      paths_[paths.items[i]->text] = paths.items[i + 1];
+    }
+  }
+
+  const std::string& path() const { return path_; }
+  int64_t size() const { return document_.size(); }
+  const Node& entries() const { return document_.root()["state_dict_metadata"]; }
+
+  const Node& own_metadata() const { return document_.root()["tensorhaul_metadata"]; }
+
+  std::string_view Name(const Node& node) const {
+    if (!node.AsString() || node.text.size() > kMaxNameBytes) {
+      Fail(ErrorKind::kCorrupt, path_, "a name is no string of at most {} bytes", kMaxNameBytes);
+    }
+    return node.text;
+  }
+
+  const Node* PathOf(std::string_view name) const {
+    const auto found = paths_.find(name);
+    return found != paths_.end() ? found->second : &document_.root();
+  }
+
+  // Null if nothing is stored there.
+  const Node* PlaceOf(std::string_view name, const Dims& origin) const {
+    const auto found = places_.find({name, origin});
+    return found != places_.end() ? found->second : nullptr;
+  }
+
+ private:
+  std::string path_;
+  std::string bytes_;
+  pickle::Document document_;
+  std::map<std::pair<std::string_view, Dims>, const Node*> places_;
+  std::unordered_map<std::string_view, const Node*> paths_;
+};
+
+class Assembler {
+ public:
+  Assembler(const std::string& path, const Opener& open) : open_(open) {
+    catalog_.format = "dcp";
+    catalog_.path = path;
+  }
+
+  void Add(const io::Source& file) {
+    const Metadata& metadata = metadata_.emplace_back(file);
+    budget_ += metadata.size();
+    const Node& own = metadata.own_metadata();
+    for (size_t i = 0; own.is_dict() && i < own.items.size(); i += 2) {
+      budget_ -= std::ssize(own.items[i + 1]->text);
+      if (budget_ >= 0)
+        catalog_.metadata.emplace(metadata.Name(*own.items[i]), own.items[i + 1]->text);
+    }
+    const Node& entries = metadata.entries();
+    for (size_t i = 0; i < entries.items.size(); i += 2) {
+      const std::string name(metadata.Name(*entries.items[i]));
+      const Node& description = *entries.items[i + 1];
+      const bool is_tensor = description["chunks"].is_sequence();
+      const auto [known, is_new] = numbers_.emplace(name, entries_.size());
+      if (is_new) entries_.push_back({name, metadata.PathOf(name), is_tensor});
+      Entry& entry = entries_[known->second];
+      if (entry.is_tensor != is_tensor) FailDisagreement(metadata, name);
+      if (is_tensor) {
+        AddChunks(metadata, description, entry, is_new);
+      } else {
+        entry.copies.push_back(ItemAt(metadata, name, {}));
+      }
+    }
+  }
+
+  Catalog Finish() {
+    UniqueNames names;
+    for (const Entry& entry : entries_) {
+      if (entry.is_tensor) names.Claim(entry.name, catalog_.path, catalog_.warnings);
+    }
+    Nesting nesting;
+    for (Entry& entry : entries_) {
+      if (!entry.is_tensor) {
+        nesting.Add(entry.name, *entry.path, ReadValue(entry, names));
+        continue;
+      }
+      MergePieces(entry.tensor, catalog_.path);
+      catalog_.tensors.push_back(std::make_shared<StoredTensor>(std::move(entry.tensor)));
+      nesting.Add(entry.name, *entry.path, Value::TensorNamed(entry.name));
+    }
+    if (!differing_.empty()) {
+      catalog_.warnings.push_back(
+          fmt::format("the ranks saved different values of {}; the lowest rank's are used",
+                      QuotedList(differing_)));
+    }
+    catalog_.tree = std::make_shared<Value>(nesting.Finish());
+    return std::move(catalog_);
+  }
+
+ private:
+  [[noreturn]] static void FailDisagreement(const Metadata& metadata, const std::string& name) {
+    Fail(ErrorKind::kCorrupt, metadata.path(),
+         "disagrees with an earlier rank on the kind, dtype or shape of {}", Quoted(name));
+  }
+
+  Item ItemAt(const Metadata& metadata, const std::string& name, const Dims& origin) {
+    const Node* place = metadata.PlaceOf(name, origin);
+    if (place == nullptr) {
+      Fail(ErrorKind::kCorrupt, metadata.path(), "{} has a hole: no file holds its part at {}",
+           Quoted(name), FormatDims(origin));
+    }
+    const std::string file_name(metadata.Name((*place)["relative_path"]));
+    io::SourcePtr& file = files_[file_name];
+    if (file == nullptr) file = open_(file_name);
+    const int64_t offset = (*place)["offset"].AsInt().value_or(-1);
+    const int64_t length = (*place)["length"].AsInt().value_or(-1);
+    if (offset < 0 || length < 0 || length > file->size() - offset) {
+      Fail(ErrorKind::kTruncated, file->name(),
+           "truncated: {} needs {} bytes at offset {}, but the file has {}", Quoted(name), length,
+           offset, file->size());
+    }
+    const Node& transforms = (*place)["transform_descriptors"];
+    const bool is_zstd = transforms.at(0).AsString() == "stream.zstd/1";
+    if (transforms.items.size() > (is_zstd ? 1U : 0U)) {
+      Fail(ErrorKind::kUnsupported, metadata.path(), "{} went through the unknown transform {}",
+           Quoted(name), Quoted(transforms.at(is_zstd ? 1 : 0).text));
+    }
+    return {{file, offset, length}, is_zstd};
+  }
+
+  void AddChunks(const Metadata& metadata, const Node& description, Entry& entry, bool is_new) {
+    StoredTensor described{.name = entry.name};
+    // The state of TensorProperties is a tuple that starts with the dtype and the layout.
+    const Node& properties = description["properties"];
+    const bool positional = properties.state != nullptr && properties.state->is_sequence();
+    torch::SetDType(described, positional ? properties.state->at(0) : properties["dtype"],
+                    metadata.path());
+    torch::SetShape(described, description["size"], metadata.path());
+    if (is_new) entry.tensor = described;
+    StoredTensor& tensor = entry.tensor;
+    if (described.dtype != tensor.dtype || described.shape != tensor.shape) {
+      FailDisagreement(metadata, entry.name);
+    }
+    for (const Node* chunk : description["chunks"].items) {
+      auto origin = (*chunk)["offsets"].AsDims();
+      auto shape = (*chunk)["sizes"].AsDims();
+      // Each chunk takes dozens of bytes, unless the pickle uses one list of them over and over.
+      if (!origin || !shape || (budget_ -= 8) < 0) {
+        Fail(ErrorKind::kCorrupt, metadata.path(), "tensor {} has a malformed chunk",
+             Quoted(entry.name));
+      }
+      if (std::ranges::count(*shape, 0) > 0) continue;
+      const Item item = ItemAt(metadata, entry.name, *origin);
+      const Box box{std::move(*origin), std::move(*shape)};
+      tensor.chunks.push_back(
+          Chunk::Deferred(box, item.bytes.source,
+                          [items = items_, item, name = entry.name, dtype = tensor.dtype, box] {
+                            return items->Locate(item, name, dtype, box);
+                          }));
+    }
+  }
+
+  Value ReadValue(const Entry& entry, UniqueNames& names) {
+    const zip::Extent bytes = items_->Open(entry.copies[0], pickle::kMaxBytes);
+    if (std::ranges::any_of(entry.copies.begin() + 1, entry.copies.end(), [&](const Item& other) {
+          return !SameBytes(other.bytes, entry.copies[0].bytes);
+        })) {
+      differing_.push_back(entry.name);
+    }
+    torch::Container container(bytes, items_->inflater());
+    torch::Saved saved = torch::ReadSaved(container, entry.name, names);
+    torch::AddWholeTensors(saved, catalog_);
+    return std::move(saved.tree);
+  }
+
+  const Opener& open_;
+  Catalog catalog_;
+  std::shared_ptr<ItemReader> items_ = std::make_shared<ItemReader>();
+  std::deque<Metadata> metadata_;
+  std::vector<Entry> entries_;
+  std::unordered_map<std::string, size_t> numbers_;
+  std::unordered_map<std::string, io::SourcePtr> files_;
+  std::vector<std::string> differing_;
+  int64_t budget_ = 0;  // What the pickles may still expand to, in their own bytes.
+};
+
+}  // namespace
+
+bool IsMetadataName(std::string_view name) {
+  const auto rank = MatchGlob("__*.metadata", name);
+  return name == ".metadata" || (rank && !(*rank)[0].empty() &&
+                                 (*rank)[0].find_first_not_of("0123456789") == std::string::npos);
+}
+
+Catalog Open(std::span<const io::SourcePtr> metadata, const std::string& path, const Opener& open) {
+  Assembler assembler(path, open);
+  for (const io::SourcePtr& file : metadata) assembler.Add(*file);
+  return assembler.Finish();
+}
+
+Catalog OpenFolder(const std::filesystem::path& folder) {
+  std::vector<std::string> names = {".metadata"};
+  if (!io::Exists(folder / names[0])) {
+    names = io::ListFolder(folder);
+    std::erase_if(names, [](const std::string& name) { return !IsMetadataName(name); });
+  }
+  if (names.empty()) {
+    Fail(ErrorKind::kNotFound, folder.string(),
+         "has DCP data files but no .metadata, which is written last; the save did not finish, or "
+         "a copy left out hidden files");
+  }
+  std::vector<io::SourcePtr> metadata;
+  metadata.reserve(names.size());
+  for (const std::string& name : names) metadata.push_back(io::OpenFile(folder / name));
+  Catalog catalog = Open(metadata, folder.string(), [&](const std::string& name) {
+    return io::OpenFile(io::PathInside(folder, name, metadata[0]->name()));
+  });
+  if (io::IsFile(folder / "common.pt")) {
+    catalog.warnings.emplace_back("Megatron's common.pt is not included; open it by itself");
+  }
+  return catalog;
+}
+
+}  // namespace tensorhaul::formats::dcp

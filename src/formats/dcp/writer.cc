@@ -1,0 +1,199 @@
+#include "formats/dcp/writer.h"
+
+#include <algorithm>
+#include <unordered_set>
+
+#include "base/fail.h"
+#include "formats/pickle/writer.h"
+#include "formats/tree.h"
+
+namespace tensorhaul::formats::dcp {
+namespace {
+
+using Kind = Value::Kind;
+using pickle::Op;
+
+struct Place {
+  size_t file = 0;
+  int64_t offset = 0;
+  int64_t length = 0;
+};
+
+// One entry of the flattened tree.
+struct Item {
+  std::string name;
+  std::vector<Value> path;  // Strings for dict keys, integers for list indices.
+  const Value* value;
+  const TensorSpec* spec = nullptr;  // Null for a bytes item.
+  Place place{};
+};
+
+// torch enters a list only if a tensor or a dict lies in it, or in its lists.
+bool IsEntered(const Value& value) {
+  if (value.is_dict()) return !value.items.empty();
+  return value.kind == Kind::kList && std::ranges::any_of(value.items, [](const Value& item) {
+           return item.kind == Kind::kTensor || item.is_dict() || IsEntered(item);
+         });
+}
+
+class Flattener {
+ public:
+  std::vector<Item> Run(const Value& tree) {
+    if (tree.is_dict() || tree.kind == Kind::kList || tree.kind == Kind::kTuple) {
+      Enter(tree, "");
+    } else {
+      Visit(tree, "", Value::String(tree.kind == Kind::kTensor ? tree.text : "value"));
+    }
+    return std::move(items_);
+  }
+
+ private:
+  void Enter(const Value& value, const std::string& name) {
+    const size_t step = value.is_dict() ? 2 : 1;
+    for (size_t i = 0; i < value.items.size(); i += step) {
+      Value key = Value::Int(static_cast<int64_t>(i));
+      if (value.is_dict()) key = value.items[i];
+      if (value.is_dict() || path_.empty()) key = Value::String(KeyName(key, i / step));
+      Visit(value.items[i + step - 1], name, std::move(key));
+    }
+  }
+
+  void Visit(const Value& value, const std::string& parent, Value key) {
+    const std::string name = (path_.empty() ? "" : parent + ".") + KeyName(key, 0);
+    path_.push_back(std::move(key));
+    if (IsEntered(value)) {
+      Enter(value, name);
+    } else if (names_.insert(name).second) {
+      items_.push_back({name, path_, &value});
+    } else {
+      Fail(ErrorKind::kUnsupported, "", "two values have the path {}, which DCP cannot tell apart",
+           Quoted(name));
+    }
+    path_.pop_back();
+  }
+
+  std::vector<Item> items_;
+  std::vector<Value> path_;
+  std::unordered_set<std::string> names_;
+};
+
+std::string DataFileName(size_t number) { return fmt::format("__0_{}.distcp", number); }
+
+class MetadataWriter {
+ public:
+  std::string Run(const std::vector<Item>& items,
+                  const std::map<std::string, std::string>& metadata) {
+    Begin("metadata:Metadata").String("state_dict_metadata").Emit(Op::kEmptyDict).Mark();
+    for (const Item& item : items) Description(item);
+    out_.Emit(Op::kSetItems).String("planner_data").Emit(Op::kEmptyDict).Mark();
+    for (const Item& item : items) {
+      out_.String(item.name).Mark();
+      for (const Value& key : item.path) {
+        key.kind == Kind::kInt ? out_.Int(key.integer) : out_.String(key.text);
+      }
+      out_.Tuple();
+    }
+    out_.Emit(Op::kSetItems).String("storage_data").Emit(Op::kEmptyDict).Mark();
+    for (const Item& item : items) Location(item);
+    out_.Emit(Op::kSetItems).String("storage_meta").None().String("version").String("1.0.0");
+    if (!metadata.empty()) {
+      out_.String("tensorhaul_metadata").Emit(Op::kEmptyDict).Mark();
+      for (const auto& [key, value] : metadata) out_.String(key).String(value);
+      out_.Emit(Op::kSetItems);
+    }
+    return End().Finish();
+  }
+
+ private:
+  pickle::Writer& Class(std::string_view name) {
+    if (const auto known = classes_.find(name); known != classes_.end()) {
+      return out_.Recall(known->second);
+    }
+    classes_[name] = out_.Global(fmt::format("torch.distributed.checkpoint.{}", name)).Remember();
+    return out_;
+  }
+  pickle::Writer& New(std::string_view name) {
+    return Class(name).Mark().Tuple().Emit(Op::kNewObj);
+  }
+  // An instance's attributes go between these two, each as a name and a value.
+  pickle::Writer& Begin(std::string_view name) { return New(name).Emit(Op::kEmptyDict).Mark(); }
+  pickle::Writer& End() { return out_.Emit(Op::kSetItems).Emit(Op::kBuild); }
+
+  void SizeField(std::string_view name, const Dims& dims) {
+    out_.String(name).Global("torch:Size").Mark().Ints(dims).Call();
+  }
+
+  void Description(const Item& item) {
+    out_.String(item.name);
+    if (item.spec == nullptr) {
+      New("metadata:BytesStorageMetadata");
+      return;
+    }
+    Begin("metadata:TensorStorageMetadata").String("properties");
+    New("metadata:TensorProperties").Mark();
+    out_.Global(fmt::format("torch:{}", DTypeName(item.spec->dtype)));
+    out_.Global("torch.serialization:_get_layout")
+        .Mark()
+        .String("torch.strided")
+        .Call()
+        .Bool(false);
+    Class("metadata:_MEM_FORMAT_ENCODING")
+        .Mark()
+        .Int(0)
+        .Call()
+        .Bool(false)
+        .Tuple()
+        .Emit(Op::kBuild);
+    SizeField("size", item.spec->shape);
+    out_.String("chunks").Emit(Op::kEmptyList);
+    Begin("metadata:ChunkStorageMetadata");
+    SizeField("offsets", Dims(item.spec->shape.size(), 0));
+    SizeField("sizes", item.spec->shape);
+    End().Emit(Op::kAppend);
+    End();
+  }
+
+  void Location(const Item& item) {
+    Begin("metadata:MetadataIndex").String("fqn").String(item.name).String("index").None();
+    if (item.spec != nullptr) SizeField("offset", Dims(item.spec->shape.size(), 0));
+    End();
+    Begin("filesystem:_StorageInfo").String("relative_path").String(DataFileName(item.place.file));
+    out_.String("offset").Int(item.place.offset).String("length").Int(item.place.length);
+    End();
+  }
+
+  pickle::Writer out_;
+  std::unordered_map<std::string_view, int64_t> classes_;
+};
+
+}  // namespace
+
+Layout LayOutFolder(const Value& tree, std::span<const TensorSpec> specs,
+                    const torch::SpecIndex& index,
+                    const std::map<std::string, std::string>& metadata, int64_t max_file_size) {
+  std::vector<Item> items = Flattener().Run(tree);
+  Layout layout;
+  zip::FileWriter file;
+  std::unordered_map<const TensorSpec*, Place> written;  // Tied tensors share an item.
+  for (Item& item : items) {
+    if (item.value->kind == Kind::kTensor) item.spec = &specs[index.at(item.value->text)];
+    if (const auto tied = written.find(item.spec); tied != written.end()) {
+      item.place = tied->second;
+      continue;
+    }
+    if (item.spec != nullptr && file.size() > 0 &&
+        file.size() + item.spec->size_bytes > max_file_size) {
+      layout.push_back(std::exchange(file, {}).Finish(DataFileName(layout.size())));
+    }
+    const int64_t start = file.size();
+    file.AddArchive(torch::ArchiveRecords(
+        item.spec != nullptr ? Value::TensorNamed(item.value->text) : *item.value, specs, index));
+    item.place = {layout.size(), start, file.size() - start};
+    if (item.spec != nullptr) written[item.spec] = item.place;
+  }
+  layout.push_back(file.Finish(DataFileName(layout.size())));
+  layout.push_back(FileLayout::OfText(".metadata", MetadataWriter().Run(items, metadata)));
+  return layout;
+}
+
+}  // namespace tensorhaul::formats::dcp

@@ -1,0 +1,226 @@
+#include "formats/torch/reader.h"
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "formats/coverage.h"
+
+namespace tensorhaul::formats::torch {
+namespace {
+
+using pickle::Node;
+using Kind = Value::Kind;
+
+Value ObjectOf(Value callable, std::vector<Value> arguments) {
+  Value object{.kind = Kind::kCall};
+  object.items.push_back(std::move(callable));
+  object.items.push_back({.kind = Kind::kTuple, .items = std::move(arguments)});
+  object.items.insert(object.items.end(), {Value{}, Value{.kind = Kind::kList}, Value::Dict()});
+  return object;
+}
+
+Value BuiltinOf(std::string_view name, Value argument) {
+  return ObjectOf({.kind = Kind::kGlobal, .text = fmt::format("builtins:{}", name)},
+                  {std::move(argument)});
+}
+
+// Unfolds a pickle's graph into a tree. A value that is shared appears once for each use, within
+// a budget, so that each of its tensors has a name under each path.
+class TreeBuilder {
+ public:
+  TreeBuilder(Container& container, std::vector<SavedTensor>& tensors)
+      : container_(container),
+        tensors_(tensors),
+        budget_((int64_t{128} << 20) + (container.document().size() * 256)) {}
+
+  // A tensor's `integer` is its index in the list.
+  Value Build(const Node& node) {
+    Charge(sizeof(Value) + node.text.size());
+    switch (node.kind) {
+      case Node::Kind::kNone:
+        return {};
+      case Node::Kind::kBool:
+        return {.kind = Kind::kBool, .integer = node.integer};
+      case Node::Kind::kInt:
+        return Value::Int(node.integer);
+      case Node::Kind::kFloat:
+        return Value::Float(node.real);
+      case Node::Kind::kBigInt:
+        return Text(Kind::kBigInt, node);
+      case Node::Kind::kString:
+        return Text(Kind::kString, node);
+      case Node::Kind::kBytes:
+        return Text(Kind::kBytes, node);
+      case Node::Kind::kGlobal:
+        return Text(Kind::kGlobal, node);
+      case Node::Kind::kByteArray:
+        return BuiltinOf("bytearray", Text(Kind::kBytes, node));
+      default:
+        break;
+    }
+    if (const auto outer = std::ranges::find(enclosing_, &node); outer != enclosing_.end()) {
+      return {.kind = Kind::kCycle, .integer = enclosing_.end() - outer};
+    }
+    return Within(&node, [&] { return Composite(node); });
+  }
+
+ private:
+  static Value Text(Kind kind, const Node& node) {
+    return {.kind = kind, .text = std::string(node.text)};
+  }
+
+  void Charge(size_t bytes) {
+    budget_ -= static_cast<int64_t>(bytes);
+    if (budget_ < 0) {
+      Fail(ErrorKind::kUnsupported, container_.path(),
+           "the pickle expands to far more than its size, by using its values over and over");
+    }
+  }
+
+  // Builds one level of the tree, which stands for `node`, or for none if that is null.
+  template <typename Make>
+  Value Within(const Node* node, const Make& make) {
+    if (std::ssize(enclosing_) >= kMaxTreeDepth - 4) {
+      Fail(ErrorKind::kUnsupported, container_.path(), "values nest deeper than the limit of {}",
+           kMaxTreeDepth);
+    }
+    enclosing_.push_back(node);
+    Value value = make();
+    enclosing_.pop_back();
+    return value;
+  }
+
+  Value Holding(Kind kind, const Node* node) {
+    Value value{.kind = kind};
+    if (node == nullptr) return value;
+    for (const Node* item : node->items) value.items.push_back(Build(*item));
+    return value;
+  }
+  Value PartHolding(Kind kind, const Node* node) {
+    Charge(sizeof(Value));
+    return Within(nullptr, [&] { return Holding(kind, node); });
+  }
+
+  // A state is a dict, or a pair of dicts. One of another form becomes the attribute "state".
+  void AddAttributes(Value& value, const Node* state) {
+    if (state == nullptr || state->kind == Node::Kind::kNone) return;
+    const auto is_part = [](const Node* n) { return n->is_dict() || n->kind == Node::Kind::kNone; };
+    if (!state->is_dict() &&
+        !(state->is_sequence() && std::ranges::all_of(state->items, is_part))) {
+      value.attributes = {Value::String("state"), Build(*state)};
+      return;
+    }
+    for (const Node* part : {state, &state->at(0), &state->at(1)}) {
+      if (!part->is_dict()) continue;
+      for (const Node* item : part->items) value.attributes.push_back(Build(*item));
+    }
+  }
+
+  Value TensorLeaf(SavedTensor saved) {
+    Charge(2048 +
+           (saved.stored.chunks.size() * (sizeof(Chunk) + (24 * saved.stored.shape.size()))));
+    if (std::ssize(tensors_) >= kMaxTensors) {
+      Fail(ErrorKind::kUnsupported, container_.path(), "holds over {} tensors", kMaxTensors);
+    }
+    Value leaf{.kind = Kind::kTensor,
+               .is_parameter = saved.is_parameter,
+               .requires_grad = saved.requires_grad,
+               .integer = std::ssize(tensors_)};
+    const Node* state = std::exchange(saved.state, nullptr);
+    tensors_.push_back(std::move(saved));
+    AddAttributes(leaf, state);
+    return leaf;
+  }
+
+  Value Composite(const Node& node) {
+    if (auto tensor = FindTensor(container_, node)) return TensorLeaf(std::move(*tensor));
+    switch (node.kind) {
+      case Node::Kind::kTuple:
+        return Holding(Kind::kTuple, &node);
+      case Node::Kind::kList:
+        return Holding(Kind::kList, &node);
+      case Node::Kind::kSet:
+        return Holding(Kind::kSet, &node);
+      case Node::Kind::kDict:
+        return Holding(Kind::kDict, &node);
+      case Node::Kind::kOrderedDict: {
+        Value dict = Holding(Kind::kOrderedDict, &node);
+        AddAttributes(dict, node.state);
+        return dict;
+      }
+      case Node::Kind::kFrozenSet:
+        return BuiltinOf("frozenset",
+                         Within(nullptr, [&] { return PartHolding(Kind::kList, &node); }));
+      case Node::Kind::kPersistent:
+        // The legacy format saves a module's class as ('module', class, file, source).
+        if (node.items[0]->at(0).AsString() == "module") return Build(node.items[0]->at(1));
+        Fail(ErrorKind::kUnsupported, container_.path(),
+             "the pickle refers to something outside it that is no storage");
+      default:
+        break;
+    }
+    Value object{.kind = node.kind == Node::Kind::kCall ? Kind::kCall : Kind::kInstance};
+    object.items.push_back(Build(node.callable()));
+    object.items.push_back(PartHolding(Kind::kTuple, &node.arguments()));
+    object.items.push_back(node.state != nullptr ? Build(*node.state) : Value{});
+    object.items.push_back(PartHolding(Kind::kList, node.appended()));
+    object.items.push_back(PartHolding(Kind::kDict, node.entries()));
+    return object;
+  }
+
+  Container& container_;
+  std::vector<SavedTensor>& tensors_;
+  int64_t budget_;
+  std::vector<const Node*> enclosing_;
+};
+
+void RequireWhole(StoredTensor& tensor, const std::string& path) {
+  int64_t missing = ElementCount(tensor.shape);
+  for (const Chunk& chunk : tensor.chunks) {
+    missing = std::max<int64_t>(0, missing - ElementCount(chunk.box.shape));
+  }
+  if (missing > 0 && tensor.unreadable.empty()) tensor.unreadable = kOneRanksPart;
+  MergePieces(tensor, path);
+}
+
+}  // namespace
+
+Saved ReadSaved(Container& container, const std::string& prefix, UniqueNames& names) {
+  Saved saved;
+  saved.tree = TreeBuilder(container, saved.tensors).Build(container.document().root());
+  VisitTensors(saved.tree, prefix, [&](Value& leaf, const std::string& path) {
+    leaf.text = names.Claim(path, container.path(), saved.warnings);
+    saved.tensors[std::exchange(leaf.integer, 0)].stored.name = leaf.text;
+  });
+  return saved;
+}
+
+void AddWholeTensors(Saved& saved, Catalog& catalog) {
+  for (SavedTensor& tensor : saved.tensors) {
+    if (tensor.is_shard) RequireWhole(tensor.stored, catalog.path);
+    catalog.tensors.push_back(std::make_shared<StoredTensor>(std::move(tensor.stored)));
+  }
+  catalog.warnings.insert(catalog.warnings.end(), saved.warnings.begin(), saved.warnings.end());
+}
+
+bool Sniff(std::string_view start) {
+  // No opcode is zero, as the third byte of a short safetensors header's length is.
+  const bool pickled =
+      start.size() > 2 && start[0] == '\x80' && start[1] >= 2 && start[1] <= 5 && start[2] != 0;
+  return pickled || start.starts_with(zip::kLocalMagic);
+}
+
+Catalog OpenFile(const io::SourcePtr& file) {
+  Container container(zip::Extent::Whole(file), std::make_shared<zip::Inflater>());
+  UniqueNames names;
+  Saved saved = ReadSaved(container, "", names);
+  Catalog catalog;
+  catalog.format = "torch";
+  catalog.path = file->name();
+  catalog.metadata = container.ReadMetadata();
+  AddWholeTensors(saved, catalog);
+  catalog.tree = std::make_shared<Value>(std::move(saved.tree));
+  return catalog;
+}
+
+}  // namespace tensorhaul::formats::torch

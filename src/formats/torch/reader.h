@@ -1,0 +1,38 @@
+#pragma once
+
+#include <string_view>
+#include <vector>
+
+#include "formats/catalog.h"
+#include "formats/torch/tensors.h"
+#include "formats/tree.h"
+
+namespace tensorhaul::formats::torch {
+
+// Why a distributed tensor cannot be read from one file.
+inline constexpr std::string_view kOneRanksPart =
+    "the file holds only one rank's part of it; name all ranks' files "
+    "NAME_world_size_N_rank_R.pt and open their folder";
+
+// All that one torch.save wrote.
+struct Saved {
+  Value tree{};
+  // Named by their paths, one for each tensor of the tree.
+  std::vector<SavedTensor> tensors{};
+  std::vector<std::string> warnings{};
+};
+
+// Reads the pickle and the headers of its storages, but none of their contents. The tensors'
+// names begin with `prefix`, and are claimed from `names`.
+Saved ReadSaved(Container& container, const std::string& prefix, UniqueNames& names);
+
+// Moves the tensors and warnings into `catalog`.
+void AddWholeTensors(Saved& saved, Catalog& catalog);
+
+// Whether a file that starts with these bytes is a zip archive or a pickle.
+bool Sniff(std::string_view start);
+
+// A torch.save file by itself. Tensors of which it holds only one rank's part are unreadable.
+Catalog OpenFile(const io::SourcePtr& file);
+
+}  // namespace tensorhaul::formats::torch

@@ -1,0 +1,169 @@
+// Where the local part of a pickled DTensor or ShardedTensor lies in the whole.
+
+#include <algorithm>
+
+#include "base/fail.h"
+#include "formats/torch/tensors.h"
+#include "tensorhaul/sharding.h"
+
+namespace tensorhaul::formats::torch {
+namespace {
+
+using pickle::Node;
+
+// Bounds a split factor, and the boxes that one rank holds of one tensor.
+constexpr int64_t kMaxPieces = 65536;
+
+[[noreturn]] void FailMalformed(const std::string& path, std::string_view what) {
+  Fail(ErrorKind::kCorrupt, path, "a distributed tensor has no valid {}", what);
+}
+
+// An axis has a size, or several that multiply to it. -1 if it has neither.
+int64_t AxisSize(const Node& shape) {
+  return shape.AsInt().value_or(
+      CheckedByteCount(shape.AsDims().value_or(Dims{-1}), 1).value_or(-1));
+}
+
+// Each release of torch describes a mesh in its own way.
+Dims MeshShape(const Node& mesh, const LocalReader& local) {
+  const Node& layout = mesh["_layout"];
+  if (!layout.is_object()) return local(mesh["mesh"]).shape;
+  const bool by_axes = layout["axes"].is_sequence();
+  const Node& axes = layout[by_axes ? "axes" : "shape"];
+  if (!axes.is_sequence()) return {AxisSize(axes)};
+  Dims shape;
+  for (size_t i = 0; i < axes.items.size() && i <= kMaxRank; ++i) {
+    shape.push_back(AxisSize(by_axes ? axes.at(i)["shape"] : axes.at(i)));
+  }
+  return shape;
+}
+
+// Nothing for a placement that is no mere choice of elements.
+std::optional<Placement> ParsePlacement(const Node& node) {
+  const auto dim = node["dim"].AsInt();
+  const int64_t factor = node["split_factor"].AsInt().value_or(0);
+  if (node.maker_name() == "Replicate") return Placement::Replicate();
+  if (node.maker_name() == "Shard" && dim) return Placement::Shard(*dim);
+  if (node.maker_name() == "_StridedShard" && dim && factor > 0 && factor <= kMaxPieces) {
+    return Placement::StridedShard(*dim, factor);
+  }
+  return std::nullopt;
+}
+
+// The mesh axes in the order in which they cut. Strided placements spell their order themselves.
+Dims CuttingOrder(const Node& spec, const std::vector<Placement>& placements) {
+  Dims order;
+  const auto add = [&](int64_t axis) {
+    if (axis >= 0 && axis < std::ssize(placements) && std::ranges::count(order, axis) == 0) {
+      order.push_back(axis);
+    }
+  };
+  if (std::ranges::count(placements, Placement::Kind::kStridedShard, &Placement::kind) == 0) {
+    for (size_t i = 0; i < placements.size(); ++i) {
+      const Node& entry = spec["shard_order"].at(i);
+      if (!entry.is_object()) break;
+      for (const int64_t axis : entry.arguments().at(1).AsDims().value_or(Dims())) add(axis);
+    }
+  }
+  for (int64_t axis = 0; axis < std::ssize(placements); ++axis) add(axis);
+  return order;
+}
+
+// Whether `part` gives values to `tensor`. If it cannot, `tensor` becomes unreadable too.
+bool Contributes(const StoredTensor& part, StoredTensor& tensor, const std::string& path) {
+  if (tensor.unreadable.empty()) tensor.unreadable = part.unreadable;
+  if (!tensor.unreadable.empty() || part.chunks.empty()) return false;
+  if (part.dtype != tensor.dtype) FailMalformed(path, "local dtype");
+  return true;
+}
+
+// One chunk for each combination of the selection's intervals, which `local` holds side by side.
+void AddPieces(StoredTensor& tensor, const Chunk& local, const Selection& selection,
+               const std::string& path) {
+  Dims counts;
+  std::vector<Dims> starts;
+  for (const auto& intervals : selection) {
+    counts.push_back(std::ssize(intervals));
+    Dims& at = starts.emplace_back(1, 0);
+    for (const Interval& interval : intervals) at.push_back(at.back() + interval.size());
+  }
+  if (ElementCount(counts) > kMaxPieces) {
+    Fail(ErrorKind::kUnsupported, path, "a rank holds over {} pieces of one tensor", kMaxPieces);
+  }
+  Dims index(counts.size(), 0);
+  do {
+    Chunk& piece = tensor.chunks.emplace_back(local);
+    for (size_t d = 0; d < index.size(); ++d) {
+      piece.box.origin[d] = selection[d][index[d]].start;
+      piece.box.shape[d] = selection[d][index[d]].size();
+      piece.offset += starts[d][index[d]] * local.strides[d] * ElementSize(tensor.dtype);
+    }
+  } while (Advance(index, counts));
+}
+
+}  // namespace
+
+void AddDTensorChunks(StoredTensor& tensor, const Node& state, const LocalReader& local,
+                      const std::string& path) {
+  const Node& slots = state.is_dict() ? state : state.at(1);
+  const Node& spec = slots["_spec"];
+  const Node& position = spec["mesh"]["_coordinate_on_dim"];
+  const Dims mesh = MeshShape(spec["mesh"], local);
+  if (position.kind == Node::Kind::kNone) return;  // This rank is outside the mesh.
+  const Dims coordinate = position.AsDims().value_or(Dims());
+  if (CheckedByteCount(mesh, 1).value_or(0) == 0 || coordinate.size() != mesh.size() ||
+      spec["placements"].items.size() != mesh.size()) {
+    FailMalformed(path, "mesh");
+  }
+  std::vector<Placement> placements;
+  for (size_t axis = 0; axis < mesh.size(); ++axis) {
+    const Node& node = spec["placements"].at(axis);
+    const auto placement = ParsePlacement(node);
+    if (!placement) {
+      tensor.unreadable =
+          fmt::format("its placement {} is not a plain sharding; redistribute it before saving",
+                      Quoted(node.maker_name()));
+      return;
+    }
+    const bool cuts = placement->kind != Placement::Kind::kReplicate;
+    const int64_t rank = std::ssize(tensor.shape);
+    if (cuts && (placement->dim < -rank || placement->dim >= rank))
+      FailMalformed(path, "placement");
+    placements.push_back(*placement);
+  }
+  Dims ordered_mesh;
+  std::vector<Placement> ordered_placements;
+  int64_t rank = 0;
+  for (const int64_t axis : CuttingOrder(spec, placements)) {
+    if (coordinate[axis] < 0 || coordinate[axis] >= mesh[axis]) FailMalformed(path, "coordinate");
+    ordered_mesh.push_back(mesh[axis]);
+    ordered_placements.push_back(placements[axis]);
+    rank = (rank * mesh[axis]) + coordinate[axis];
+  }
+  const Selection held = Sharding(ordered_mesh, ordered_placements, rank).Intervals(tensor.shape);
+  const StoredTensor part = local(slots["_local_tensor"]);
+  const Dims expected = SelectedShape(held);
+  if (part.shape != expected && ElementCount(part.shape) + ElementCount(expected) > 0) {
+    Fail(ErrorKind::kCorrupt, path,
+         "a DTensor of shape {} has a local part of shape {}, but its placements give {}",
+         FormatDims(tensor.shape), FormatDims(part.shape), FormatDims(expected));
+  }
+  if (Contributes(part, tensor, path)) AddPieces(tensor, part.chunks[0], held, path);
+}
+
+void AddShardedTensorChunks(StoredTensor& tensor, const Node& state, const LocalReader& local,
+                            const std::string& path) {
+  if (!state.at(0).is_sequence()) FailMalformed(path, "list of shards");
+  for (const Node* shard : state.at(0).items) {
+    StoredTensor part = local((*shard)["tensor"]);
+    const auto origin = (*shard)["metadata"]["shard_offsets"].AsDims();
+    if (!origin || origin->size() != part.shape.size() ||
+        (*shard)["metadata"]["shard_sizes"].AsDims() != part.shape) {
+      FailMalformed(path, "shard");
+    }
+    if (!Contributes(part, tensor, path)) continue;
+    tensor.chunks.emplace_back(std::move(part.chunks[0])).box.origin = *origin;
+  }
+}
+
+}  // namespace tensorhaul::formats::torch

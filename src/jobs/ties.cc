@@ -1,0 +1,157 @@
+#include "jobs/ties.h"
+
+#include <algorithm>
+#include <atomic>
+#include <cstring>
+
+#include "base/fail.h"
+#include "exec/scan.h"
+
+namespace tensorhaul::jobs {
+namespace {
+
+using views::LogicalTensor;
+
+// The stored tensor that `tensor` shows unchanged, or null.
+const formats::StoredTensor* PlainStored(const LogicalTensor& tensor) {
+  if (tensor.parts.size() != 1 || tensor.parts[0].leaf.quantized) return nullptr;
+  const views::Part& part = tensor.parts[0];
+  const bool same = part.leaf.shape() == tensor.shape && std::ranges::is_sorted(part.leaf_axes);
+  return same && !part.leaf.stored->chunks.empty() ? part.leaf.stored.get() : nullptr;
+}
+
+// What a chunk's elements lie in, and how they are read; then where they start in that.
+std::pair<Dims, int64_t> Address(const formats::Chunk& chunk, DType dtype) {
+  const auto memory = reinterpret_cast<intptr_t>(chunk.source->memory());
+  const formats::Fixups& fixups = chunk.fixups;
+  return {{memory != 0 ? 0 : reinterpret_cast<intptr_t>(chunk.source.get()),
+           static_cast<int64_t>(dtype), fixups.swap_bytes, fixups.conjugate, fixups.negate},
+          memory + chunk.offset};
+}
+
+// A tensor in one piece, as a range of bytes.
+struct Span {
+  Dims space;
+  int64_t start;
+  int64_t end;
+  bool is_strided;
+  const LogicalTensor* tensor;
+  const formats::Chunk* chunk;
+};
+
+void AddViews(std::vector<Span>& spans, std::map<std::string, Alias>& aliases) {
+  std::ranges::stable_sort(spans, [](const Span& a, const Span& b) {
+    return std::tie(a.space, a.start, b.end, a.is_strided) <
+           std::tie(b.space, b.start, a.end, b.is_strided);
+  });
+  const Span* base = nullptr;
+  for (const Span& span : spans) {
+    const int64_t width = ElementSize(span.tensor->dtype);
+    if (base != nullptr && base->space == span.space && span.end <= base->end &&
+        (span.start - base->start) % width == 0) {
+      aliases[span.tensor->name] = {base->tensor->name, (span.start - base->start) / width,
+                                    span.chunk->strides};
+    } else if (!span.is_strided) {
+      base = &span;
+    }
+  }
+}
+
+bool SameValues(const LogicalTensor& a, const LogicalTensor& b, const JobOptions& job) {
+  if (a.dtype != b.dtype) return false;
+  if (const Dims key = TieKey(a); !key.empty() && key == TieKey(b)) return true;
+  exec::Audit audit(true);
+  audit.Expect(a);
+  audit.Expect(b);
+  std::atomic<bool> same = true;
+  const exec::Readings pair = {{&a, a.dtype}, {&b, b.dtype}};
+  exec::Scan({&pair, 1}, audit, job, [&](size_t, auto runs) {
+    if (std::memcmp(runs[0].data(), runs[1].data(), runs[0].size()) != 0) same = false;
+  });
+  return same;
+}
+
+}  // namespace
+
+Dims TieKey(const LogicalTensor& tensor) {
+  const formats::StoredTensor* stored = PlainStored(tensor);
+  Dims key;
+  if (stored == nullptr) return key;
+  for (const formats::Chunk& listed : stored->chunks) {
+    const formats::Chunk& chunk = listed.Located();
+    const auto [space, start] = Address(chunk, stored->dtype);
+    key.insert(key.end(), {start, std::ssize(chunk.strides)});
+    for (const Dims* part : {&space, &chunk.box.origin, &chunk.box.shape, &chunk.strides}) {
+      key.insert(key.end(), part->begin(), part->end());
+    }
+  }
+  return key;
+}
+
+std::map<std::string, Alias> FindAliases(std::span<const LogicalTensor> tensors) {
+  std::map<Dims, const LogicalTensor*> firsts;
+  std::vector<std::pair<const LogicalTensor*, const LogicalTensor*>> twins;
+  std::vector<Span> spans;
+  for (const LogicalTensor& tensor : tensors) {
+    Dims key = TieKey(tensor);
+    if (key.empty()) continue;
+    const auto [first, is_new] = firsts.emplace(std::move(key), &tensor);
+    const auto& chunks = PlainStored(tensor)->chunks;
+    if (!is_new) {
+      twins.emplace_back(&tensor, first->second);
+    } else if (chunks.size() == 1) {
+      const formats::Chunk& chunk = chunks[0].Located();
+      const auto [space, start] = Address(chunk, tensor.dtype);
+      const int64_t size = StridedExtent(tensor.shape, chunk.strides) * ElementSize(tensor.dtype);
+      spans.push_back(
+          {space, start, start + size, !IsRowMajor(tensor.shape, chunk.strides), &tensor, &chunk});
+    }
+  }
+  std::map<std::string, Alias> aliases;
+  AddViews(spans, aliases);
+  for (const auto& [twin, first] : twins) {
+    const auto view = aliases.find(first->name);
+    aliases[twin->name] =
+        view != aliases.end() ? view->second : Alias{first->name, 0, RowMajorStrides(first->shape)};
+  }
+  return aliases;
+}
+
+const LogicalTensor* TiedEmbedding(const Json& config, const LogicalTensor& head,
+                                   std::span<const LogicalTensor> tensors) {
+  const auto tied = config["tie_word_embeddings"].AsBool();
+  if (!tied.value_or(config["text_config"]["tie_word_embeddings"].AsBool().value_or(false)) ||
+      (head.name != "lm_head.weight" && !head.name.ends_with(".lm_head.weight"))) {
+    return nullptr;
+  }
+  for (const std::string_view ending : {"shared.weight", "embed_tokens.weight", "wte.weight",
+                                        "word_embeddings.weight", "embeddings.weight"}) {
+    for (const LogicalTensor& tensor : tensors) {
+      if (tensor.name.ends_with(ending) && tensor.shape == head.shape) return &tensor;
+    }
+  }
+  return nullptr;
+}
+
+void SettleTiedHead(std::vector<LogicalTensor>& tensors, Json& config, const JobOptions& job,
+                    std::vector<std::string>& warnings) {
+  for (auto head = tensors.begin(); head != tensors.end(); ++head) {
+    const LogicalTensor* embedding = TiedEmbedding(config, *head, tensors);
+    if (embedding == nullptr) continue;
+    if (SameValues(*head, *embedding, job)) {
+      tensors.erase(head);
+      return;
+    }
+    warnings.push_back(
+        fmt::format("the config ties {} to {}, but their values differ; both are kept, and "
+                    "tie_word_embeddings is now false",
+                    Quoted(head->name), Quoted(embedding->name)));
+    config.Set("tie_word_embeddings", Json::Bool(false));
+    if (Json* text = config.Find("text_config"); text != nullptr && text->is_object()) {
+      text->Set("tie_word_embeddings", Json::Bool(false));
+    }
+    return;
+  }
+}
+
+}  // namespace tensorhaul::jobs

@@ -1,0 +1,32 @@
+#pragma once
+
+#include <map>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "base/json.h"
+#include "tensorhaul/tree.h"
+#include "views/logical.h"
+
+// Tensors that share their elements.
+namespace tensorhaul::jobs {
+
+// Equal for two tensors that show the very same stored elements. Empty for one that has none of
+// its own, or is decoded or pieced together on the way.
+Dims TieKey(const views::LogicalTensor& tensor);
+
+// Each tensor that is the same as an earlier one, or a view of a row-major one.
+std::map<std::string, Alias> FindAliases(std::span<const views::LogicalTensor> tensors);
+
+// The input embedding that the model of `config` uses for an output head called `head`; or null.
+const views::LogicalTensor* TiedEmbedding(const Json& config, const views::LogicalTensor& head,
+                                          std::span<const views::LogicalTensor> tensors);
+
+// Makes a model's tensors and config agree, as transformers expects: a head that the config ties
+// and that equals the embedding is left out, and one that differs from it is untied in the config.
+void SettleTiedHead(std::vector<views::LogicalTensor>& tensors, Json& config, const JobOptions& job,
+                    std::vector<std::string>& warnings);
+
+}  // namespace tensorhaul::jobs

@@ -1,0 +1,22 @@
+#include "tensorhaul/tree.h"
+
+#include "formats/tree.h"
+#include "jobs/source.h"
+#include "jobs/ties.h"
+
+namespace tensorhaul {
+
+Value TreeOf(const Checkpoint& checkpoint) {
+  const auto& saved = checkpoint.state().source->catalog.tree;
+  Value tree = saved != nullptr ? *saved : Value::Dict();
+  std::vector<std::string> names;
+  for (const TensorInfo& info : checkpoint.tensors()) names.push_back(info.name);
+  formats::KeepTensors(tree, names);
+  return tree;
+}
+
+std::map<std::string, Alias> AliasesOf(const Checkpoint& checkpoint) {
+  return jobs::FindAliases(checkpoint.state().tensors);
+}
+
+}  // namespace tensorhaul

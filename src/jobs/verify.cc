@@ -1,0 +1,147 @@
+#include "tensorhaul/verify.h"
+
+#include <algorithm>
+#include <atomic>
+#include <unordered_set>
+
+#include "base/fail.h"
+#include "exec/scan.h"
+#include "io/folder.h"
+#include "jobs/reports.h"
+#include "jobs/source.h"
+#include "kernels/measure.h"
+
+namespace tensorhaul {
+namespace {
+
+using formats::StoredTensor;
+using views::LogicalTensor;
+
+class Verification {
+ public:
+  explicit Verification(const JobOptions& job) : job_(job) {}
+
+  VerifyResult Run(const std::filesystem::path& path, const SourceOptions& options) {
+    std::optional<jobs::Source> source;
+    if (!Attempt([&] { source = jobs::Source::Open(path, options); })) return result_;
+    result_.warnings = source->catalog.warnings;
+    const auto& problem = source->quantization.problem;
+    if (problem)
+      (source->unsupported() ? result_.warnings : result_.problems).push_back(problem->what());
+    const std::vector<LogicalTensor> tensors = problem ? source->AsStored() : source->Dequantized();
+    result_.tensors = std::ssize(tensors);
+    for (const formats::StoredPtr& stored : source->catalog.tensors) Survey(*stored);
+    for (const LogicalTensor& tensor : tensors) {
+      const auto is_unsound = [&](const auto& stored) { return unsound_.contains(stored.get()); };
+      if (std::ranges::none_of(tensor.stored, is_unsound))
+        groups_.push_back({{&tensor, tensor.dtype}});
+    }
+    // One pass does for a sound checkpoint. It stops at the first damage, so then each part is
+    // read by itself, to list all of it.
+    const size_t known = result_.problems.size();
+    if (!Attempt([&] { Read(groups_, records_); })) {
+      const std::string first = std::move(result_.problems.back());
+      result_.problems.pop_back();
+      for (const StoredTensor& part : records_) Attempt([&] { Read({}, {&part, 1}); });
+      for (const exec::Readings& group : groups_) Attempt([&] { Read({&group, 1}, {}); });
+      if (result_.problems.size() == known) result_.problems.push_back(first);
+    }
+    return result_;
+  }
+
+ private:
+  // Returns false, and notes the problem, if `step` meets damage.
+  template <typename Step>
+  bool Attempt(const Step& step) {
+    try {
+      step();
+      return true;
+    } catch (const Error& error) {
+      const ErrorKind kind = error.kind();
+      if (kind != ErrorKind::kCorrupt && kind != ErrorKind::kTruncated &&
+          kind != ErrorKind::kNotFound) {
+        throw;
+      }
+      result_.problems.emplace_back(error.what());
+      return false;
+    }
+  }
+
+  // Finds every chunk, and collects the checksummed records that are new.
+  void Survey(const StoredTensor& tensor) {
+    StoredTensor fresh{.name = tensor.name};
+    const bool found = Attempt([&] {
+      for (const auto* chunks : {&tensor.chunks, &tensor.spare_chunks}) {
+        for (const formats::Chunk& listed : *chunks) {
+          const formats::Chunk& chunk = listed.Located();
+          if (!chunk.record || !seen_.insert(chunk.record.get()).second) continue;
+          result_.checksummed_bytes += chunk.record->size;
+          fresh.chunks.push_back(chunk);
+        }
+      }
+    });
+    if (!fresh.chunks.empty()) records_.push_back(std::move(fresh));
+    if (!found || !tensor.unreadable.empty()) unsound_.insert(&tensor);
+    if (tensor.unreadable.empty()) return;
+    (tensor.is_damaged ? result_.problems : result_.warnings)
+        .push_back(
+            fmt::format("tensor {} cannot be read: {}", Quoted(tensor.name), tensor.unreadable));
+  }
+
+  void Read(std::span<const exec::Readings> groups, std::span<const StoredTensor> records) {
+    exec::Audit audit(!records.empty());
+    for (const exec::Readings& group : groups) audit.Expect(*group[0].tensor);
+    for (const StoredTensor& part : records) audit.Require(part);
+    std::vector<std::atomic<int64_t>> nans(groups.size());
+    exec::Scan(groups, audit, job_, [&](size_t g, auto runs) {
+      nans[g] += kernels::CountNans(groups[g][0].dtype, runs[0]);
+    });
+    for (size_t g = 0; g < groups.size(); ++g) {
+      if (nans[g] > 0) result_.nans.push_back({groups[g][0].tensor->name, nans[g]});
+    }
+  }
+
+  const JobOptions& job_;
+  VerifyResult result_;
+  std::vector<exec::Readings> groups_;
+  std::vector<StoredTensor> records_;  // Each has one chunk for each record.
+  std::unordered_set<const formats::Record*> seen_;
+  std::unordered_set<const StoredTensor*> unsound_;
+};
+
+}  // namespace
+
+std::string VerifyResult::Report(ReportStyle style) const {
+  if (style == ReportStyle::kJson) {
+    Json counts = Json::Object();
+    for (const Nans& found : nans) counts.Append(Json::Int(found.count), found.tensor);
+    Json report = Json::Object();
+    report.Set("ok", Json::Bool(ok()))
+        .Set("tensors", Json::Int(tensors))
+        .Set("checksummed_bytes", Json::Int(checksummed_bytes))
+        .Set("problems", jobs::JsonStrings(problems))
+        .Set("nans", std::move(counts))
+        .Set("warnings", jobs::JsonStrings(warnings));
+    return report.Dump(2) + "\n";
+  }
+  std::string text;
+  for (const std::string& warning : warnings) text += "warning: " + warning + "\n";
+  for (const std::string& problem : problems) text += "problem: " + problem + "\n";
+  for (const Nans& found : nans) {
+    text += fmt::format("NaN: {} holds {}\n", Printable(found.tensor), found.count);
+  }
+  if (!ok())
+    return text + fmt::format("not ok: {} problems or findings\n", problems.size() + nans.size());
+  return text + fmt::format("ok: {} tensors, {}\n", tensors,
+                            checksummed_bytes > 0
+                                ? FormatSize(checksummed_bytes) + " under checksums"
+                                : "which have no checksums");
+}
+
+VerifyResult Verify(const std::filesystem::path& path, const SourceOptions& source,
+                    const JobOptions& job) {
+  if (!io::Exists(path)) FailSystem(path.string(), "open", ENOENT);
+  return Verification(job).Run(path, source);
+}
+
+}  // namespace tensorhaul
