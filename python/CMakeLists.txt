@@ -17,7 +17,7 @@ if(SKBUILD)
   install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi DESTINATION tensorhaul)
 else()
   # Makes the package importable from the source tree.
-  add_custom_target(python_package ALL
+  add_custom_target(python_package ALL COMMENT "Linking the extension into the source tree"
     COMMAND ${CMAKE_COMMAND} -E create_symlink $<TARGET_FILE:_core>
       ${CMAKE_CURRENT_SOURCE_DIR}/tensorhaul/$<TARGET_FILE_NAME:_core>
     COMMAND ${CMAKE_COMMAND} -E copy_if_different _core.pyi ${CMAKE_CURRENT_SOURCE_DIR}/tensorhaul)

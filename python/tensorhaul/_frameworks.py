@@ -95,7 +95,7 @@ class NumPy:
 
     def dtype(self, name: str) -> Any:
         # ml_dtypes gives its 4- and 6-bit types a byte each, which is not how files hold them.
-        if name.startswith(("float4", "float6")):
+        if name.startswith(("float4_", "float6_")):
             return None
         scalar = getattr(self._np, "bool_" if name == "bool" else name, None)
         scalar = scalar or getattr(self._ml_dtypes, name, None)

@@ -8,3 +8,10 @@ target_link_libraries(tensorhaul_tests PRIVATE
   tensorhaul_core ${tensorhaul_dependencies} GTest::gmock GTest::gtest_main)
 tensorhaul_warnings(tensorhaul_tests)
 add_test(NAME tensorhaul_tests COMMAND tensorhaul_tests)
+
+if(TARGET tensorhaul)
+  # Built here too, so that it is linted and shows that the shared library exports enough.
+  add_executable(read_shard ${PROJECT_SOURCE_DIR}/examples/cpp/read_shard.cc)
+  target_link_libraries(read_shard PRIVATE tensorhaul::tensorhaul)
+  tensorhaul_warnings(read_shard)
+endif()

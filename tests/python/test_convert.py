@@ -1,0 +1,185 @@
+"""`convert`: what it writes, and what it may replace."""
+
+import json
+import os
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+import tensorhaul
+from support import assert_same_tensors, cli, peak_memory, read_folder, write_folder
+from support.quantized import block_fp8, fp8_config, mxfp4
+
+
+@pytest.fixture
+def case():
+    return block_fp8((100, 70), (64, 32), name="model.proj.weight")
+
+
+@pytest.fixture
+def plain():
+    return {"model.gate.weight": torch.randn(5, 3), "steps": torch.arange(3)}
+
+
+@pytest.fixture
+def source(case, plain, tmp_path):
+    config = {
+        "z": float("inf"),
+        "dtype": "bfloat16",
+        "quantization_config": fp8_config((64, 32), modules_to_not_convert=["model.gate", "gate"]),
+        "a": 1e-05,
+    }
+    weight, scale = ({name: tensor} for name, tensor in case.tensors.items())
+    folder = write_folder(tmp_path / "in", weight | plain, scale, config=config)
+    (folder / "tokenizer.json").write_text("tokens")
+    (folder / "templates").mkdir()
+    (folder / "templates/tool.jinja").write_text("template")
+    return folder
+
+
+@pytest.fixture
+def out(tmp_path):
+    return tmp_path / "out"
+
+
+def config_of(folder):
+    return json.loads((folder / "config.json").read_text())
+
+
+def test_by_default_nothing_is_lost(source, out, case, plain):
+    (source / "model.gguf").write_text("other weights")
+    result = cli("convert", source, out, "--max-shard-size", "1KB")
+    assert "model.gguf" in result.stderr
+    assert_same_tensors(read_folder(out), case.tensors | plain)
+    assert list(config_of(out).items()) == list(config_of(source).items())
+    assert (out / "tokenizer.json").read_text() == "tokens"
+    assert (out / "templates/tool.jinja").read_text() == "template"
+    assert not (out / "model.gguf").exists()
+    index = json.loads((out / "model.safetensors.index.json").read_text())
+    assert index["metadata"]["total_size"] == sum(t.nbytes for t in (case.tensors | plain).values())
+    assert len(set(index["weight_map"].values())) == 3
+    assert len({index["weight_map"][name] for name in case.tensors}) == 1
+
+
+@pytest.mark.parametrize(
+    ("flag", "weights", "others"),
+    [
+        ("--dequantize", torch.bfloat16, torch.float32),
+        ("--dequantize=FP16", torch.float16, torch.float32),
+        ("--dtype=torch.float16", torch.float16, torch.float16),
+    ],
+)
+def test_dequantize_and_dtype(source, out, case, plain, flag, weights, others):
+    cli("convert", flag, source, out)
+    plain["model.gate.weight"] = plain["model.gate.weight"].to(others)
+    assert_same_tensors(read_folder(out), plain | {case.name: case.values.to(weights)})
+    dtype = str(weights).removeprefix("torch.")
+    assert list(config_of(out).items()) == [("z", float("inf")), ("dtype", dtype), ("a", 1e-05)]
+
+
+def test_one_file_carries_the_quantization_config(source, tmp_path, case):
+    file = tmp_path / "elsewhere/m.safetensors"
+    tensorhaul.convert(source, file, include="*.proj.weight")
+    assert_same_tensors(load_file(file), case.tensors)
+    tensorhaul.convert(file, tmp_path / "again")
+    for path in (file, tmp_path / "again"):
+        assert_same_tensors(tensorhaul.load(path), {case.name: case.values.bfloat16()})
+
+
+def test_a_block_size_from_the_caller_is_kept(case, tmp_path, out):
+    case.quantization = None
+    cli("convert", case.write(tmp_path / "in"), out, "--block-size", "64x32")
+    assert_same_tensors(tensorhaul.load(out), {case.name: case.values.bfloat16()})
+
+
+def test_scales_and_module_lists_follow_a_rename(source, out, case, plain):
+    rules = ["--rename", "model.*=net.*", "--rename", "*.proj.*=*.dense.*"]
+    cli("convert", source, out, "--exclude", "steps", *rules)
+    expected = {name.replace("model.proj", "net.dense"): t for name, t in case.tensors.items()}
+    assert_same_tensors(
+        read_folder(out), expected | {"net.gate.weight": plain["model.gate.weight"]}
+    )
+    assert config_of(out)["quantization_config"]["modules_to_not_convert"] == ["net.gate", "gate"]
+
+
+def test_mxfp4_is_renamed_by_its_logical_name(tmp_path, out):
+    case = mxfp4((2, 5, 64))
+    tensorhaul.convert(case.write(tmp_path / "in"), out, rename={case.name: "w"})
+    blocks, scales = case.tensors.values()
+    assert_same_tensors(read_folder(out), {"w_blocks": blocks, "w_scales": scales})
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--include", "proj"], "'proj' matches no tensor"),
+        (["--exclude", "nothing*"], "'nothing*' matches no tensor"),
+        (["--exclude", "*"], "leave no tensor"),
+        (["--rename", "x.*=y.*"], "'x.*' matches no tensor"),
+        (["--rename", "model.*.weight=w.weight"], "would both be renamed to 'w.weight'"),
+        (["--rename", "steps=model.proj.weight_scale_inv"], "model.proj.weight_scale_inv"),
+        (["--rename", "steps"], "not a rename rule"),
+        (["--dtype", "int8"], "cannot be int8"),
+        (["--dtype", "bf17"], "'bf17' is not a dtype"),
+        (["--dequantize=e4m3"], "not to float8_e4m3fn"),
+        (["--max-shard-size", "big"], "not a size"),
+        (["--max-memory", "1KB"], "at least 4MB"),
+        (["--frobnicate"], "--frobnicate"),
+    ],
+)
+def test_bad_options_are_refused_before_any_output_exists(source, out, flags, words):
+    assert words in cli("convert", source, out, *flags, status=2).stderr
+    assert list(out.parent.iterdir()) == [source]
+
+
+def test_replacing_needs_force_and_keeps_other_entries(source, out, case, plain):
+    out.mkdir()
+    cli("convert", source, out, "--max-shard-size", "1KB")
+    (out / ".git").mkdir()
+    (out / ".git/HEAD").write_text("head")
+    (out / "notes.txt").write_text("notes")
+    assert "--force" in cli("convert", source, out, status=2).stderr
+    with pytest.raises(FileExistsError):
+        tensorhaul.convert(source, out)
+    cli("convert", source, out, "--force", "--dequantize")
+    assert_same_tensors(read_folder(out), plain | {case.name: case.values.bfloat16()})
+    assert [path.name for path in out.glob("*.safetensors")] == ["model.safetensors"]
+    assert (out / ".git/HEAD").read_text() + (out / "notes.txt").read_text() == "headnotes"
+    assert sorted(out.parent.iterdir()) == [source, out]
+
+
+def test_the_current_folder_is_a_fine_destination(source, out, case, plain):
+    out.mkdir()
+    inode = out.stat().st_ino
+    cli("convert", source, ".", cwd=out)
+    assert out.stat().st_ino == inode
+    assert_same_tensors(read_folder(out), case.tensors | plain)
+
+
+def test_force_never_replaces_the_source_or_other_folders(source, tmp_path, case, plain):
+    os.symlink(source, tmp_path / "link")
+    shard = source / "model-00001-of-00002.safetensors"
+    for destination in (source, f"{source}/", tmp_path, tmp_path / "link", shard):
+        assert (
+            "contains the source" in cli("convert", source, destination, "--force", status=2).stderr
+        )
+    (tmp_path / "photos").mkdir()
+    (tmp_path / "photos/cat.jpg").write_text("cat")
+    assert (
+        "no checkpoint" in cli("convert", source, tmp_path / "photos", "--force", status=2).stderr
+    )
+    assert_same_tensors(read_folder(source), case.tensors | plain)
+
+
+@pytest.mark.parametrize("make", [lambda: block_fp8((128, 8192)), lambda: mxfp4((1, 128, 8192))])
+def test_one_large_tensor_streams_within_the_budget(make, tmp_path, out):
+    case = make()
+    case.tensors = {
+        name: torch.cat([tensor] * 48, dim=0 if tensor.ndim == 2 else 1)
+        for name, tensor in case.tensors.items()
+    }
+    source = case.write(tmp_path / "in")
+    assert peak_memory("convert", source, out, "--dequantize", "--max-memory=16MB") < 32e6
+    expected = torch.cat([case.values.bfloat16()] * 48, dim=0 if case.values.ndim == 2 else 2)
+    assert_same_tensors(read_folder(out), {case.name: expected})
