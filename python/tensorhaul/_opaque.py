@@ -9,7 +9,7 @@ import io
 import pathlib
 import re
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -41,6 +41,9 @@ class Opaque:
     def __getitem__(self, key: Any) -> Any:
         return self.entries[key]
 
+    def __iter__(self) -> Iterator[Any]:
+        return iter(self.entries or self.appended)
+
 
 def _attributes(kind: type) -> Callable[[Opaque], Any]:
     def make(saved: Opaque) -> Any:
@@ -68,8 +71,10 @@ def _defaultdict(saved: Opaque) -> Any:
 
 
 def _deque(saved: Opaque) -> Any:
-    items, limit = (*(saved.args or ((),)), None)[:2]
-    return collections.deque(tuple.__add__(items, tuple(saved.appended)), limit)
+    # The arguments are nothing, or an empty tuple and the longest length.
+    if saved.args and saved.args[0] != ():
+        raise TypeError
+    return collections.deque(saved.appended, saved.args[1] if saved.args else None)
 
 
 def _bytes_io(saved: Opaque) -> Any:

@@ -103,7 +103,7 @@ def _pairs(items: list[Any]) -> list[tuple[Any, Any]]:
 
 
 class _Describer:
-    """Describes values. Those that `is_tensor` picks are gathered in `tensors`, with their paths."""
+    """Describes values. Those that `is_tensor` picks go into `tensors`, with their paths."""
 
     def __init__(self, is_tensor: Callable[[Any], bool]) -> None:
         self.tensors: list[tuple[str, Any]] = []
@@ -197,7 +197,8 @@ def _reduce(value: Any) -> Opaque | str:
     reduced = reducer(value) if reducer else value.__reduce_ex__(2)
     if isinstance(reduced, str):
         return reduced
-    maker, args, state, appended, entries = (*reduced, None, None, None)[:5]
+    parts: list[Any] = [*reduced, None, None, None]
+    maker, args, state, appended, entries = parts[:5]
     is_instance = getattr(maker, "__name__", "") == "__newobj__"
     if is_instance:
         maker, args = args[0], args[1:]
