@@ -73,7 +73,13 @@ def load(
             continue
         wanted = cast if cast is not None and info.follows_dtype else info.dtype
         found = framework_dtype(checkpoint, info.name, wanted, arrays)
-        reads.append(Read(info.name, arrays.empty(info.shape, found, device)))
+        try:
+            reads.append(Read(info.name, arrays.empty(info.shape, found, device)))
+        except (RuntimeError, MemoryError):
+            # A sparse tensor can be far too large to allocate; reading none of it names the cause.
+            nothing = arrays.empty([0] * len(info.shape), found)
+            fill(checkpoint, [Read(info.name, nothing, [[] for _ in info.shape])], threads)
+            raise
     fill(checkpoint, reads, threads, fresh=True)
     loaded = {read.name: read.destination for read in reads}
     for name, alias in aliases.items():

@@ -76,15 +76,6 @@ class TensorWalk {
   const Visitor& visit_;
 };
 
-// The entries of a dict, or of an object that acts as one; else null.
-template <typename V>
-auto* EntriesOf(V& value) {
-  if (value.is_object() && !value.items[Value::kEntries].items.empty()) {
-    return &value.items[Value::kEntries].items;
-  }
-  return value.is_dict() ? &value.items : nullptr;
-}
-
 // Gathers what lies at `path` (into `exact`) and under it through dotted keys (into `loose`).
 void Gather(const Value& tree, std::string_view path, std::vector<const Value*>& exact,
             Value& loose) {
@@ -172,9 +163,10 @@ Additions Missing(Value& tree, std::span<const std::string> names) {
 
 void CollectPlain(const Value& value, const std::string& path, std::vector<std::string>& paths) {
   if (value.kind == Kind::kTensor || (value.is_dict() && value.items.empty())) return;
-  if (value.is_dict() && (path.empty() || HoldsTensor(value))) {
-    for (size_t i = 0; i < value.items.size(); i += 2) {
-      CollectPlain(value.items[i + 1], JoinPath(path, KeyName(value.items[i], i / 2)), paths);
+  const auto* entries = EntriesOf(value);
+  if (entries != nullptr && (path.empty() || HoldsTensor(value))) {
+    for (size_t i = 0; i < entries->size(); i += 2) {
+      CollectPlain((*entries)[i + 1], JoinPath(path, KeyName((*entries)[i], i / 2)), paths);
     }
   } else if (!value.is_object() && HoldsTensor(value)) {
     for (size_t i = 0; i < value.items.size(); ++i) {
@@ -208,6 +200,17 @@ std::string KeyName(const Value& key, size_t position) {
 
 void VisitTensors(Value& tree, const std::string& path, const Visitor& visit) {
   TensorWalk(visit).Walk(tree, path, 0);
+}
+
+const std::vector<Value>* EntriesOf(const Value& value) {
+  if (value.is_dict()) return &value.items;
+  if (!value.is_object()) return nullptr;
+  const std::vector<Value>& arguments = value.items[Value::kArguments].items;
+  if (value.items[Value::kCallable].text == "collections:Counter" && arguments.size() == 1) {
+    return EntriesOf(arguments[0]);
+  }
+  const std::vector<Value>& entries = value.items[Value::kEntries].items;
+  return entries.empty() ? nullptr : &entries;
 }
 
 bool HoldsTensor(const Value& tree) {

@@ -27,6 +27,9 @@ std::string KeyName(const Value& key, size_t position);
 void VisitTensors(Value& tree, const std::string& path,
                   const std::function<void(Value& tensor, const std::string& path)>& visit);
 
+// The keys and values of a dict, or of an instance of a subclass of dict; else null.
+const std::vector<Value>* EntriesOf(const Value& value);
+
 bool HoldsTensor(const Value& tree);
 
 // Hands out each name once. Keys may hold dots, so two paths can be spelled alike: the second

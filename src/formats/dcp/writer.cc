@@ -30,16 +30,16 @@ struct Item {
 
 // torch enters a list only if a tensor or a dict lies in it, or in its lists.
 bool IsEntered(const Value& value) {
-  if (value.is_dict()) return !value.items.empty();
+  if (const auto* entries = EntriesOf(value)) return !entries->empty();
   return value.kind == Kind::kList && std::ranges::any_of(value.items, [](const Value& item) {
-           return item.kind == Kind::kTensor || item.is_dict() || IsEntered(item);
+           return item.kind == Kind::kTensor || EntriesOf(item) != nullptr || IsEntered(item);
          });
 }
 
 class Flattener {
  public:
   std::vector<Item> Run(const Value& tree) {
-    if (tree.is_dict() || tree.kind == Kind::kList || tree.kind == Kind::kTuple) {
+    if (EntriesOf(tree) != nullptr || tree.kind == Kind::kList || tree.kind == Kind::kTuple) {
       Enter(tree, "");
     } else {
       Visit(tree, "", Value::String(tree.kind == Kind::kTensor ? tree.text : "value"));
@@ -49,12 +49,14 @@ class Flattener {
 
  private:
   void Enter(const Value& value, const std::string& name) {
-    const size_t step = value.is_dict() ? 2 : 1;
-    for (size_t i = 0; i < value.items.size(); i += step) {
-      Value key = Value::Int(static_cast<int64_t>(i));
-      if (value.is_dict()) key = value.items[i];
-      if (value.is_dict() || path_.empty()) key = Value::String(KeyName(key, i / step));
-      Visit(value.items[i + step - 1], name, std::move(key));
+    if (const auto* entries = EntriesOf(value)) {
+      for (size_t i = 0; i < entries->size(); i += 2) {
+        Visit((*entries)[i + 1], name, Value::String(KeyName((*entries)[i], i / 2)));
+      }
+      return;
+    }
+    for (int64_t i = 0; i < std::ssize(value.items); ++i) {
+      Visit(value.items[i], name, path_.empty() ? Value::String(std::to_string(i)) : Value::Int(i));
     }
   }
 

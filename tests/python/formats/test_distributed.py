@@ -1,6 +1,9 @@
 """DCP folders and per-rank files, beyond the contract."""
 
 import argparse
+import collections
+import fractions
+import io
 import json
 import pickle
 import shutil
@@ -53,6 +56,30 @@ def test_the_tree_strides_and_bytes_items(tmp_path):
     assert_same(tensorhaul.load(tmp_path / "theirs" / ".metadata"), nested())
     tensorhaul.save(nested(), tmp_path / "ours", format="dcp")
     assert_same(dcp_load(tmp_path / "ours"), nested())
+
+
+def test_subclasses_of_dict_are_flattened_as_torch_does(tmp_path):
+    tree = collections.defaultdict(list, w=torch.ones(2), milestones=collections.Counter([30, 80]))
+    torch.save(tree, tmp_path / "in.pt")
+    tensorhaul.convert(tmp_path / "in.pt", tmp_path / "ours", to="dcp")
+    assert_same(dcp_load(tmp_path / "ours"), dcp_load(dcp_save(tree, tmp_path / "theirs")))
+
+
+def test_a_model_folder_goes_to_dcp_and_back(gloo_run, tmp_path):
+    cli("convert", gloo_run / "verl", tmp_path / "dcp", "--to", "dcp")
+    (tmp_path / "dcp" / "__1_0.distcp").write_bytes(b"stale")
+    cli("convert", tmp_path / "dcp", tmp_path / "hf")
+    assert not list((tmp_path / "hf").glob("*.distcp"))
+    assert_transformers_loads(tmp_path / "hf", weights_of(gloo_run))
+
+
+def test_drop_in_reader_runs_no_pickle(tmp_path):
+    folder = dcp_save({"odd": fractions.Fraction(1, 3), "io": io.BytesIO(b"ab")}, tmp_path / "dcp")
+    reader, target = tensorhaul.dcp.FileSystemReader(folder), {"io": None}
+    dcp.load(target, storage_reader=reader, no_dist=True)
+    assert target["io"].getvalue() == b"ab"
+    with pytest.raises(dcp.CheckpointException, match="fractions:Fraction"):
+        dcp.load({"odd": None}, storage_reader=reader, no_dist=True)
 
 
 def test_fsdp_with_its_optimizer(gloo_run):

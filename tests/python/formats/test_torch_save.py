@@ -1,5 +1,6 @@
 import argparse
 import collections
+import datetime
 import os
 import pathlib
 import pickle
@@ -83,6 +84,7 @@ def everyday_values():
         "torch": [torch.Size([2, 3]), torch.bfloat16, torch.device("cuda", 1), torch.strided],
         "builtin": [{1, 2}, frozenset("a"), bytearray(b"\xff"), b"", 1j, range(3), -(2**70)],
         "collections": [collections.Counter("aab"), collections.defaultdict(list, a=[1])],
+        "more": [collections.deque([1], 3), collections.deque(), datetime.timedelta(1, 2)],
         "version": torch.__version__,
         (1, "key"): torch.ones(2),
     }
@@ -219,6 +221,13 @@ def test_kinds_that_are_not_read_are_listed_and_named(path, tmp_path):
             checkpoint[name][...]
     assert "sparse" in cli("convert", path, tmp_path / "out.pt", status=2).stderr
     cli("convert", path, tmp_path / "out.pt", "--include", "plain")
+
+
+def test_a_sparse_tensor_too_large_to_allocate_is_named(path):
+    huge = torch.sparse_coo_tensor([[0], [0]], [1.0], (10**8, 10**8), check_invariants=True)
+    torch.save({"graph": huge}, path)
+    with pytest.raises(tensorhaul.Error, match=r"'graph'.*sparse"):
+        tensorhaul.load(path)
 
 
 def test_paths_that_are_spelled_alike_stay_apart(path):
