@@ -2,10 +2,7 @@
 
 #include <algorithm>
 #include <array>
-#include <cmath>
-#include <tuple>
 
-#include "kernels/cast.h"
 #include "kernels/kernels.h"
 #include "kernels/strided.h"
 #include "quant/tables.h"
@@ -16,162 +13,144 @@ namespace {
 using kernels::BestKernels;
 using kernels::kNibbleGroup;
 using kernels::kTableEntries;
-using Codes = quant::Description::Codes;
-using Scales = quant::Description::Scales;
+using quant::Description;
 
-constexpr int64_t kBatch = 1024;  // Values that pass through the L1 cache together.
+constexpr int64_t kBatchGroups = kDecodeBatch / kNibbleGroup;
 
-// Between floating types, where every value has a result.
-void CastFloats(DType from, const void* in, DType to, void* out, int64_t count, bool stream) {
-  std::ignore = kernels::Cast(from, static_cast<const std::byte*>(in), to,
-                              static_cast<std::byte*>(out), count, stream);
+Box FetchedBox(const Description& weight, const Box& box) {
+  if (!weight.flat) return box;
+  const Dims strides = RowMajorStrides(weight.shape);
+  return {{Dot(box.origin, strides)}, {StridedExtent(box.shape, strides)}};
 }
 
-kernels::Groups GroupsFrom(int64_t column, int64_t size) { return {size - (column % size), size}; }
+// A table must serve many codes to repay its making.
+bool CanExpandE4m3(const Description& weight, DType dtype) {
+  const int64_t rows = weight.block.size() > 1 ? weight.block.end()[-2] : 1;
+  const int64_t columns = weight.block.back();
+  return weight.codes.tensor->dtype == DType::kF8E4M3 &&
+         weight.codes.packing == quant::Fields::Packing::kElements && dtype == DType::kBF16 &&
+         weight.rounding != DType::kF16 && !weight.zeros.tensor && !weight.group_index &&
+         columns >= 32 && std::min(rows, int64_t{256}) * std::min(columns, int64_t{256}) >= 256;
+}
+
+bool CanLookUpNibbles(const Description& weight, DType dtype) {
+  const quant::Fields& codes = weight.codes;
+  return UsesExponentTables(weight) ||
+         (codes.packing == quant::Fields::Packing::kAlongRows && codes.format.bits == 4 &&
+          !codes.format.interleaved && !weight.group_index && ElementSize(dtype) == 2 &&
+          weight.block.back() % kNibbleGroup == 0);
+}
 
 }  // namespace
 
-Decoder::Decoder(const quant::Description& weight, const Box& box, DType dtype,
-                 const TileContext& context)
+Decoder::Decoder(const Description& weight, const Box& box, DType dtype, const TileContext& context)
     : weight_(weight),
       dtype_(dtype),
-      first_row_(box.shape.size() > 1 ? box.origin.end()[-2] : 0),
-      first_column_(box.origin.back()),
-      block_rows_(box.shape.size() > 1 ? weight.block.end()[-2] : 1),
-      block_columns_(weight.block.back()) {
-  // Packed codes are decoded from the start of their group.
-  Box aligned = box;
-  const int64_t lead = weight.code_kind == Codes::kE2M1 ? first_column_ % kNibbleGroup : 0;
-  aligned.origin.back() -= lead;
-  aligned.shape.back() += lead;
-  FetchCodes(aligned, context);
-  FetchScales(aligned, context);
-}
-
-void Decoder::FetchCodes(const Box& box, const TileContext& context) {
-  const formats::StoredTensor& codes = *weight_.codes;
-  Box cells = box;
-  cells.origin.back() /= weight_.cell_size;
-  cells.shape.back() = CeilDiv(box.shape.back(), weight_.cell_size);
-  code_row_bytes_ = cells.shape.back() * ElementSize(codes.dtype);
-  if (codes.shape.size() > box.shape.size()) {
-    cells.origin.push_back(0);
-    cells.shape.push_back(codes.shape.back());
-    code_row_bytes_ *= codes.shape.back();
+      fetched_(FetchedBox(weight, box)),
+      scales_(weight, fetched_, dtype, context),
+      codes_(weight.codes, weight.shape, fetched_, context),
+      expands_e4m3_(CanExpandE4m3(weight, dtype)),
+      looks_up_nibbles_(CanLookUpNibbles(weight, dtype)) {
+  if (!looks_up_nibbles_ || UsesExponentTables(weight)) return;
+  const quant::Fields& codes = weight.codes;
+  all_codes_.resize(kBatchGroups * kTableEntries);
+  for (int64_t i = 0; i < std::ssize(all_codes_); ++i) {
+    const int64_t code = i % kTableEntries;
+    all_codes_[i] = codes.table != nullptr ? (*codes.table)[code]
+                                           : static_cast<float>(code - codes.format.offset);
   }
-  first_code_column_ = box.origin.back();
-  std::byte* const buffer =
-      context.worker.codes.Get(ElementCount(cells.shape) * ElementSize(codes.dtype));
-  ReadStoredBox(codes, cells, codes.dtype, buffer, context);
-  codes_ = buffer;
-}
-
-void Decoder::FetchScales(const Box& box, const TileContext& context) {
-  const formats::StoredTensor& scales = *weight_.scales;
-  Box grid = box;
-  for (size_t d = 0; d < box.shape.size(); ++d) {
-    grid.origin[d] = box.origin[d] / weight_.block[d];
-    grid.shape[d] = CeilDiv(box.origin[d] + box.shape[d], weight_.block[d]) - grid.origin[d];
-  }
-  scales_per_row_ = grid.shape.back();
-  first_scale_column_ = grid.origin.back();
-  grid.origin.resize(scales.shape.size(), 0);
-  grid.shape.resize(scales.shape.size(), 1);
-
-  const int64_t count = ElementCount(grid.shape);
-  std::byte* const floats = context.worker.scales.Get(count * 5);
-  std::byte* const exponents = floats + (count * 4);
-  scales_ = floats;
-  if (weight_.scale_kind == Scales::kNumber) {
-    ReadStoredBox(scales, grid, DType::kF32, floats, context);
-    return;
-  }
-  ReadStoredBox(scales, grid, scales.dtype, exponents, context);
-  if (weight_.code_kind == Codes::kE2M1) {
-    scales_ = exponents;
-    return;
-  }
-  const auto& values = quant::ExponentValues(weight_.scale_kind);
-  std::transform(exponents, exponents + count, reinterpret_cast<float*>(floats),
-                 [&](std::byte exponent) { return values[std::to_integer<size_t>(exponent)]; });
 }
 
 void Decoder::Decode(int64_t row, int64_t column, int64_t count, std::byte* out, bool stream) {
-  const std::byte* const codes = codes_ + (row * code_row_bytes_);
-  const int64_t scale_row =
-      block_rows_ == 1 ? row : ((first_row_ % block_rows_) + row) / block_rows_;
-  column += first_column_;
-  if (weight_.code_kind == Codes::kE2M1) {
-    DecodeNibbles(codes, scale_row, column, count, out, stream);
-  } else if (!ExpandE4m3(codes, scale_row, column, count, out, stream)) {
-    DecodeFloats(codes, scale_row, column, count, out, stream);
+  if (weight_.flat) {
+    column += row * weight_.shape.back();
+    row = 0;
+  }
+  const Run run{row, scales_.RowFor(row), column + fetched_.origin.back(), count, out, stream};
+  if (looks_up_nibbles_) {
+    LookUpNibbles(run);
+  } else if (!expands_e4m3_ || !ExpandE4m3(run)) {
+    Compute(run);
   }
 }
 
-void Decoder::Scale(float* values, int64_t scale_row, int64_t column, int64_t count) const {
-  const auto* const scales = reinterpret_cast<const float*>(scales_) +
-                             (scale_row * scales_per_row_) + (column / block_columns_) -
-                             first_scale_column_;
-  BestKernels().scale(values, count, scales, GroupsFrom(column, block_columns_));
+void Decoder::Finish(const float* codes, int64_t count, const kernels::Scaling& scaling,
+                     std::byte* out, bool stream) const {
+  if (weight_.rounding == dtype_ || (weight_.rounding == DType::kF32 && dtype_ != DType::kF64)) {
+    BestKernels().dequantize(codes, count, scaling, dtype_, out, stream);
+    return;
+  }
+  alignas(64) std::array<std::byte, sizeof(float) * kDecodeBatch> rounded;
+  BestKernels().dequantize(codes, count, scaling, weight_.rounding, rounded.data(), false);
+  CastFloats(weight_.rounding, rounded.data(), dtype_, out, count, stream);
 }
 
-bool Decoder::ExpandE4m3(const std::byte* codes, int64_t scale_row, int64_t column, int64_t count,
-                         std::byte* out, bool stream) {
-  // A table must serve many codes to repay its making.
-  if (weight_.codes->dtype != DType::kF8E4M3 || dtype_ != DType::kBF16 || block_columns_ < 32 ||
-      std::min(block_rows_, int64_t{256}) * std::min(block_columns_, int64_t{256}) < 256) {
-    return false;
+void Decoder::Compute(const Run& run) const {
+  alignas(64) std::array<float, kDecodeBatch + kNibbleGroup> buffer;
+  alignas(64) ScaleBox::Gathered gathered;
+  for (int64_t i = 0; i < run.count; i += kDecodeBatch) {
+    const int64_t size = std::min(kDecodeBatch, run.count - i);
+    Finish(codes_.Read(run.row, run.column + i, size, buffer.data()), size,
+           scales_.For(run.scale_row, run.column + i, size, gathered),
+           run.out + (i * ElementSize(dtype_)), run.stream);
   }
-  if (tables_row_ != scale_row) {
-    tables_row_ = scale_row;
-    const auto* const scales = reinterpret_cast<const float*>(scales_);
-    quant::MakeE4m3Tables(std::span(scales + (scale_row * scales_per_row_), scales_per_row_),
-                          tables_);
+}
+
+bool Decoder::ExpandE4m3(const Run& run) {
+  if (tables_row_ != run.scale_row) {
+    tables_row_ = run.scale_row;
+    quant::MakeE4m3Tables(scales_.scales(run.scale_row), tables_);
   }
   if (tables_.empty()) return false;
-  const int64_t table = (column / block_columns_) - first_scale_column_;
-  return BestKernels().expand_e4m3(codes + (column - first_code_column_), count,
-                                   &tables_[table * 2 * kTableEntries],
-                                   GroupsFrom(column, block_columns_), out, stream);
+  const int64_t size = weight_.block.back();
+  return BestKernels().expand_e4m3(codes_.At(run.row, run.column), run.count,
+                                   &tables_[scales_.GroupOf(run.column) * 2 * kTableEntries],
+                                   {size - (run.column % size), size}, run.out, run.stream);
 }
 
-void Decoder::DecodeFloats(const std::byte* codes, int64_t scale_row, int64_t column, int64_t count,
-                           std::byte* out, bool stream) const {
-  const DType code_type = weight_.codes->dtype;
-  codes += (column - first_code_column_) * ElementSize(code_type);
-  alignas(64) std::array<float, kBatch> values;
-  for (int64_t i = 0; i < count; i += kBatch) {
-    const int64_t size = std::min(kBatch, count - i);
-    CastFloats(code_type, codes + (i * ElementSize(code_type)), DType::kF32, values.data(), size,
-               false);
-    Scale(values.data(), scale_row, column + i, size);
-    CastFloats(DType::kF32, values.data(), dtype_, out + (i * ElementSize(dtype_)), size, stream);
-  }
+// Sends the sixteen codes of each group the general way.
+void Decoder::MakeGroupTables(int64_t scale_row, int64_t group, int64_t count,
+                              std::byte* tables) const {
+  alignas(64) std::array<std::byte, 2 * kBatchGroups * kTableEntries> rounded;
+  Finish(all_codes_.data(), count * kTableEntries,
+         scales_.ForGroups(scale_row, group, {kTableEntries, kTableEntries}), rounded.data(),
+         false);
+  BestKernels().split_planes(rounded.data(), count, tables);
 }
 
-void Decoder::DecodeNibbles(const std::byte* codes, int64_t scale_row, int64_t column,
-                            int64_t count, std::byte* out, bool stream) const {
-  static constexpr std::array<std::byte, kBatch / kNibbleGroup> kUnscaled{};
-  const bool numbers = weight_.scale_kind == Scales::kNumber;
-  const DType table_type = numbers || dtype_ == DType::kF64 ? DType::kF32 : dtype_;
-  const std::byte* const tables = quant::E2m1Tables(weight_.scale_kind, table_type);
+void Decoder::LookUpNibbles(Run run) const {
+  const DType table_type = dtype_ == DType::kF64 ? DType::kF32 : dtype_;
   const int64_t width = ElementSize(table_type);
-  alignas(64) std::array<float, kBatch> buffer;
-  while (count > 0) {
-    const int64_t lead = column % kNibbleGroup;
-    const int64_t size = std::min(kBatch - lead, count);
-    const int64_t group = (column - first_code_column_) / kNibbleGroup;
-    const bool direct = lead == 0 && !numbers && table_type == dtype_ && !stream;
-    std::byte* const values = direct ? out : reinterpret_cast<std::byte*>(buffer.data());
-    const std::byte* const ids =
-        numbers ? kUnscaled.data() : scales_ + (scale_row * scales_per_row_) + group;
-    BestKernels().lookup_nibbles(codes + (group * kNibbleGroup / 2), lead + size, tables, ids,
-                                 width, values);
-    if (numbers) Scale(buffer.data() + lead, scale_row, column, size);
-    if (!direct) CastFloats(table_type, values + (lead * width), dtype_, out, size, stream);
-    column += size;
-    count -= size;
-    out += size * ElementSize(dtype_);
+  const int64_t block = weight_.block.back();
+  alignas(64) std::array<std::byte, kDecodeBatch * sizeof(float)> buffer;
+  alignas(64) std::array<std::byte, kBatchGroups * 2 * kTableEntries> group_tables;
+  std::array<std::byte, kBatchGroups> group_ids;
+  while (run.count > 0) {
+    const int64_t lead = run.column % kNibbleGroup;
+    const int64_t size = std::min(kDecodeBatch - lead, run.count);
+    const int64_t start = run.column - lead;
+    const int64_t group = scales_.GroupOf(start);
+    const std::byte* tables = group_tables.data();
+    const std::byte* ids = group_ids.data();
+    if (UsesExponentTables(weight_)) {
+      tables = quant::E2m1Tables(weight_.scale_kind, table_type);
+      ids = scales_.exponents(run.scale_row) + group;
+    } else {
+      int64_t id = -1;
+      for (int64_t at = 0, end = -(start % block); at < lead + size; at += kNibbleGroup) {
+        for (; at >= end; end += block) ++id;
+        group_ids[at / kNibbleGroup] = static_cast<std::byte>(id);
+      }
+      MakeGroupTables(run.scale_row, group, id + 1, group_tables.data());
+    }
+    const bool direct = lead == 0 && table_type == dtype_ && !run.stream;
+    std::byte* const values = direct ? run.out : buffer.data();
+    BestKernels().lookup_nibbles(codes_.At(run.row, start), lead + size, tables, ids, width,
+                                 values);
+    if (!direct) CastFloats(table_type, values + (lead * width), dtype_, run.out, size, run.stream);
+    run.column += size;
+    run.count -= size;
+    run.out += size * ElementSize(dtype_);
   }
 }
 
@@ -199,18 +178,23 @@ void RunQuantizedTile(const plan::Block& block, const Box& tile, const TileConte
   }
   // Panels are small enough to stay in the cache between decoding and scattering.
   constexpr int64_t kPanelBytes = int64_t{128} << 10;
-  const int64_t panel = std::max<int64_t>(kPanelBytes / width / rows / step, 1);
+  const int64_t band = std::min<int64_t>(rows, 128);
+  const int64_t panel = std::max<int64_t>(kPanelBytes / width / band / step, 1);
   for (int64_t c = 0; c < columns; c += panel) {
     const int64_t wanted = std::min(panel, columns - c);
     const int64_t decoded = ((wanted - 1) * step) + 1;
     // The padding keeps the rows of a wide panel from sharing cache sets.
     const int64_t pitch = decoded + (decoded >= 128 ? 64 / width : 0);
-    std::byte* const values = context.worker.values.Get(rows * pitch * width);
-    for (int64_t r = 0; r < rows; ++r) {
-      decoder.Decode(r, c * step, decoded, values + (r * pitch * width), false);
+    std::byte* const values = context.worker.values.Get(band * pitch * width);
+    for (int64_t top = 0; top < rows; top += band) {
+      const int64_t height = std::min(band, rows - top);
+      for (int64_t r = 0; r < height; ++r) {
+        decoder.Decode(top + r, c * step, decoded, values + (r * pitch * width), false);
+      }
+      kernels::CopyStrided({height, wanted}, width, values, {pitch, step},
+                           out + (((top * strides[0]) + (c * strides[1])) * width), strides,
+                           context.stream);
     }
-    kernels::CopyStrided({rows, wanted}, width, values, {pitch, step},
-                         out + (c * strides[1] * width), strides, context.stream);
   }
 }
 

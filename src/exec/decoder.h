@@ -2,8 +2,8 @@
 
 #include <vector>
 
-#include "exec/stored_tile.h"
-#include "quant/description.h"
+#include "exec/field_box.h"
+#include "exec/scale_box.h"
 
 namespace tensorhaul::exec {
 
@@ -18,33 +18,37 @@ class Decoder {
   void Decode(int64_t row, int64_t column, int64_t count, std::byte* out, bool stream);
 
  private:
-  void FetchCodes(const Box& box, const TileContext& context);
-  void FetchScales(const Box& box, const TileContext& context);
+  // Part of a row. Its column counts from the start of the whole row, as the scale grid does.
+  struct Run {
+    int64_t row;
+    int64_t scale_row;
+    int64_t column;
+    int64_t count;
+    std::byte* out;
+    bool stream;
+  };
 
-  // In these, `column` counts from the start of the whole row, as the scale grid does.
-  bool ExpandE4m3(const std::byte* codes, int64_t scale_row, int64_t column, int64_t count,
-                  std::byte* out, bool stream);
-  void DecodeFloats(const std::byte* codes, int64_t scale_row, int64_t column, int64_t count,
-                    std::byte* out, bool stream) const;
-  void DecodeNibbles(const std::byte* codes, int64_t scale_row, int64_t column, int64_t count,
-                     std::byte* out, bool stream) const;
-  void Scale(float* values, int64_t scale_row, int64_t column, int64_t count) const;
+  // The general way, which defines the bits.
+  void Compute(const Run& run) const;
+  // The fast paths.
+  bool ExpandE4m3(const Run& run);
+  void LookUpNibbles(Run run) const;
+  void MakeGroupTables(int64_t scale_row, int64_t group, int64_t count, std::byte* tables) const;
+
+  // Scales up to kDecodeBatch codes, and rounds as the scheme does and then to the output's type.
+  void Finish(const float* codes, int64_t count, const kernels::Scaling& scaling, std::byte* out,
+              bool stream) const;
 
   const quant::Description& weight_;
   DType dtype_;
-  int64_t first_row_;
-  int64_t first_column_;
-  int64_t block_rows_;
-  int64_t block_columns_;
+  Box fetched_;  // For flat blocks: all from the box's first element to its last, as one row.
+  ScaleBox scales_;
+  FieldBox codes_;
+  bool expands_e4m3_;
+  bool looks_up_nibbles_;
 
-  const std::byte* codes_ = nullptr;
-  int64_t code_row_bytes_ = 0;
-  int64_t first_code_column_ = 0;
-
-  // Floats, or for 4-bit codes with exponent scales, the stored bytes.
-  const std::byte* scales_ = nullptr;
-  int64_t scales_per_row_ = 0;
-  int64_t first_scale_column_ = 0;
+  // The values of the sixteen 4-bit codes, repeated for as many groups as a batch can have.
+  std::vector<float> all_codes_;
 
   // The E4M3 tables of one row of scales; empty if one of those is too extreme for a table.
   std::vector<std::byte> tables_;

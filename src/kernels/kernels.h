@@ -13,10 +13,39 @@ struct Groups {
   int64_t size;
 };
 
+struct Scaling {
+  const float* scales;
+  const float* zeros;  // One for each scale, or null.
+  Groups groups;
+  float factor = 1;
+};
+
 // A table of 16 values is stored as byte planes: the lowest byte of each value, then the next.
 inline constexpr int64_t kTableEntries = 16;
 // The 4-bit codes that share a table.
 inline constexpr int64_t kNibbleGroup = 32;
+
+// Integers of 1 to 8 bits in a stream of bits, the lowest first. Each stands for itself less
+// `offset`.
+struct FieldFormat {
+  int bits = 8;
+  int offset = 0;
+  bool is_signed = false;    // Two's complement; only for 8 bits.
+  bool interleaved = false;  // Of each eight, the even ones come first; only for 4 bits.
+
+  // Where the stream holds field `index`.
+  constexpr int64_t Position(int64_t index) const {
+    return interleaved ? (index & ~7) + (index % 8 / 2) + (index % 2 * 4) : index;
+  }
+};
+
+inline constexpr float kLargestE4m3 = 448;
+
+// Sums of squares, for a relative error. Their last bits depend on the instruction set.
+struct Squares {
+  double values = 0;
+  double errors = 0;
+};
 
 // Rows of bytes, `stride` bytes apart.
 template <typename Byte>
@@ -54,6 +83,22 @@ struct Kernels {
   void (*transpose)(ConstRows in, Rows out, int64_t rows, int64_t columns, int64_t width);
   void (*copy_rows)(ConstRows in, Rows out, int64_t rows, int64_t bytes, bool stream);
   void (*fence)();
+
+  // (code - zero) * scale * factor, with `scale`'s one NaN, rounded to bfloat16, float16 or
+  // float32.
+  void (*dequantize)(const float* codes, int64_t count, const Scaling& scaling, DType to,
+                     std::byte* out, bool stream);
+  // The first `count` fields of one stream.
+  void (*unpack_row)(const std::byte* in, int64_t count, FieldFormat format, float* out);
+  // The unsigned field at bit `shift` of each of a row of 32-bit words. It may end in the next row.
+  void (*unpack_across)(ConstRows words, int shift, int64_t count, FieldFormat format, float* out);
+  // Turns tables of 16 two-byte values into byte planes.
+  void (*split_planes)(const std::byte* values, int64_t tables, std::byte* out);
+
+  // The bits of the largest magnitude, where NaN counts as larger than infinity.
+  uint32_t (*largest_magnitude)(const float* values, int64_t count);
+  // Multiplies, clamps and rounds finite values. The sums are of the clamped products.
+  Squares (*quantize_e4m3)(const float* values, int64_t count, float multiplier, std::byte* codes);
 };
 
 const Kernels& ScalarKernels();

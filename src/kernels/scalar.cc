@@ -138,11 +138,80 @@ void CopyRows(ConstRows in, Rows out, int64_t rows, int64_t bytes, bool /*stream
   }
 }
 
+void Dequantize(const float* codes, int64_t count, const Scaling& scaling, DType to, std::byte* out,
+                bool /*stream*/) {
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t group = GroupOf(i, scaling.groups);
+    const float zero = scaling.zeros != nullptr ? scaling.zeros[group] : 0;
+    float value = (codes[i] - zero) * scaling.scales[group] * scaling.factor;
+    if (std::isnan(value)) value = FromBits(kF32Nan);
+    if (to == DType::kF32) {
+      std::memcpy(out + (4 * i), &value, 4);
+    } else {
+      Narrow(to, &value, out + (2 * i), 1);
+    }
+  }
+}
+
+void UnpackRow(const std::byte* in, int64_t count, FieldFormat format, float* out) {
+  for (int64_t i = 0; i < count; ++i) {
+    const int64_t bit = format.Position(i) * format.bits;
+    int pair = std::to_integer<int>(in[bit / 8]);
+    if ((bit % 8) + format.bits > 8) pair |= std::to_integer<int>(in[(bit / 8) + 1]) << 8;
+    int field = (pair >> (bit % 8)) & ((1 << format.bits) - 1);
+    if (format.is_signed && field > 127) field -= 256;
+    out[i] = static_cast<float>(field - format.offset);
+  }
+}
+
+void UnpackAcross(ConstRows words, int shift, int64_t count, FieldFormat format, float* out) {
+  for (int64_t i = 0; i < count; ++i) {
+    uint32_t low = 0;
+    uint32_t high = 0;
+    std::memcpy(&low, words.data + (4 * i), 4);
+    if (shift + format.bits > 32) std::memcpy(&high, words.data + words.stride + (4 * i), 4);
+    const uint64_t field = ((low | uint64_t{high} << 32) >> shift) & ((1U << format.bits) - 1);
+    out[i] = static_cast<float>(static_cast<int>(field) - format.offset);
+  }
+}
+
+void SplitPlanes(const std::byte* values, int64_t tables, std::byte* out) {
+  for (int64_t i = 0; i < tables * kTableEntries; ++i) {
+    std::byte* const entry = out + (i / kTableEntries * 2 * kTableEntries) + (i % kTableEntries);
+    entry[0] = values[2 * i];
+    entry[kTableEntries] = values[(2 * i) + 1];
+  }
+}
+
+uint32_t LargestMagnitude(const float* values, int64_t count) {
+  uint32_t largest = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    largest = std::max(largest, std::bit_cast<uint32_t>(values[i]) & 0x7FFFFFFF);
+  }
+  return largest;
+}
+
+Squares QuantizeE4m3(const float* values, int64_t count, float multiplier, std::byte* codes) {
+  constexpr Minifloat kLayout = MinifloatOf(DType::kF8E4M3);
+  Squares sums;
+  for (int64_t i = 0; i < count; ++i) {
+    const float scaled = std::clamp(values[i] * multiplier, -kLargestE4m3, kLargestE4m3);
+    const int32_t code = Encode(kLayout, scaled);
+    codes[i] = static_cast<std::byte>(code);
+    const double error = Decode(kLayout, code) - scaled;
+    sums.values += double{scaled} * scaled;
+    sums.errors += error * error;
+  }
+  return sums;
+}
+
 }  // namespace
 
 const Kernels& ScalarKernels() {
-  static constexpr Kernels kScalar{"scalar",      Widen,     Narrow,   Scale, ExpandE4m3,
-                                   LookupNibbles, Transpose, CopyRows, [] {}};
+  static constexpr Kernels kScalar{
+      "scalar",    Widen, Narrow,     Scale,     ExpandE4m3,   LookupNibbles, Transpose,
+      CopyRows,    [] {}, Dequantize, UnpackRow, UnpackAcross, SplitPlanes,   LargestMagnitude,
+      QuantizeE4m3};
   return kScalar;
 }
 

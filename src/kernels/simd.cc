@@ -51,6 +51,8 @@ HWY_INLINE void StreamBytes(hn::Vec<D> v, D /*d*/, std::byte* to) {
 }
 
 #include "kernels/floats-inl.h"
+// These use the vector types of the one above.
+#include "kernels/fields-inl.h"
 #include "kernels/moves-inl.h"
 #include "kernels/tables-inl.h"
 
@@ -65,7 +67,13 @@ const Kernels* TargetKernels() {
                                LookupNibbles,
                                Transpose,
                                CopyRows,
-                               Fence};
+                               Fence,
+                               Dequantize,
+                               UnpackRow,
+                               UnpackAcross,
+                               SplitPlanes,
+                               LargestMagnitude,
+                               QuantizeE4m3};
   return &kernels;
 }
 

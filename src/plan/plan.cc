@@ -183,7 +183,7 @@ void CheckCovered(const Plan& plan, size_t first, const Dims& shape, const std::
 
 std::pair<const io::Source*, int64_t> Position(const Block& block) {
   if (block.chunk != nullptr) return {block.chunk->source.get(), block.offset};
-  const formats::Chunk& first = block.quantized->codes->chunks.front();
+  const formats::Chunk& first = block.quantized->codes.tensor->chunks.front();
   return {first.source.get(), first.offset};
 }
 

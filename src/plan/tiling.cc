@@ -98,23 +98,36 @@ void TileQuantized(Block& block) {
   const size_t last = block.shape.size() - 1;
   const quant::Description& weight = *block.quantized;
   const bool transposed = last > 0 && TransposedAxis(block) == last - 1;
+  const int64_t block_rows = last > 0 && !weight.flat ? weight.block[last - 1] : 1;
   // Codes and scales are both fetched, and either may be the larger.
-  const int64_t bits = std::max(8 * weight.codes->size_bytes() / ElementCount(weight.shape),
-                                32 / weight.block[last]);
+  const int64_t scale_bits = weight.zeros.tensor ? 64 : 32;
+  const int64_t bits =
+      std::max(8 * weight.codes.tensor->size_bytes() / ElementCount(weight.shape),
+               scale_bits / weight.block[last] / std::min<int64_t>(block_rows, 16));
   const int64_t limit =
       8 * (transposed ? kTransposedTileBytes : kTileBytes) / std::max<int64_t>(bits, 2);
   const int64_t run = kTransposedRunBytes / ElementSize(block.destination_dtype);
-  const int64_t reserved = transposed ? std::min(block.shape[last - 1], run) : 1;
+  const int64_t reserved = transposed && !weight.flat ? std::min(block.shape[last - 1], run) : 1;
+
+  // The scales and zero points of even one row must fit; with a group index, those of all groups.
+  constexpr int64_t kMostScales = int64_t{64} << 10;
+  const int64_t groups = weight.group_index ? weight.grid()[weight.group_axis] : 1;
+  const bool indexed_rows = weight.group_index && weight.group_axis != last;
+  const bool indexed_columns = weight.group_index && !indexed_rows;
+  const int64_t per_scale = indexed_columns ? 1 : std::min<int64_t>(weight.block[last], 64);
+  const int64_t widest =
+      std::min(limit / reserved, kMostScales * per_scale / (indexed_rows ? groups : 1));
 
   block.tile.assign(last + 1, 1);
-  block.tile[last] =
-      std::clamp<int64_t>(limit / reserved / block.strides[last], 1, block.shape[last]);
-  if (last > 0 && block.strides[last - 1] == 1) {
-    // A row takes at least one group of codes and one scale, however few columns are wanted.
-    const int64_t columns = ((block.tile[last] - 1) * block.strides[last]) + 1;
-    const int64_t rows = transposed ? run : limit / std::max<int64_t>(columns, 64);
-    block.tile[last - 1] = std::clamp<int64_t>(rows, 1, block.shape[last - 1]);
-  }
+  block.tile[last] = std::clamp<int64_t>(widest / block.strides[last], 1, block.shape[last]);
+  if (last == 0 || block.strides[last - 1] != 1) return;
+  // A row takes at least one group of codes and one scale, however few columns are wanted.
+  const int64_t columns =
+      weight.flat ? weight.shape[last] : ((block.tile[last] - 1) * block.strides[last]) + 1;
+  int64_t rows = limit / std::max<int64_t>(columns, 64);
+  if (transposed && !weight.flat) rows = indexed_rows ? std::max(rows / run * run, run) : run;
+  if (indexed_columns) rows = std::min(rows, kMostScales / groups);
+  block.tile[last - 1] = std::clamp<int64_t>(rows, 1, block.shape[last - 1]);
 }
 
 Box GridCell(const Dims& shape, const Dims& cell, int64_t index) {

@@ -43,6 +43,15 @@ DType DefaultDType(const formats::Catalog& catalog) {
   }
 }
 
+// Older writers do not name their method.
+std::optional<std::string_view> MethodByKeys(const Json& json) {
+  const auto has = [&](std::string_view key) { return !json[key].is_null(); };
+  if (has("load_in_4bit") || has("load_in_8bit")) return "bitsandbytes";
+  if (has("quant_algo") || Word(json["producer"]["name"]) == "modelopt") return "modelopt";
+  if (has("w_bit") || has("q_group_size")) return "awq";
+  return std::nullopt;
+}
+
 }  // namespace
 
 Config Config::Find(const formats::Catalog& catalog) {
@@ -66,11 +75,7 @@ Config Config::Find(const formats::Catalog& catalog) {
     Fail(ErrorKind::kCorrupt, config.path, "{} is not an object", kConfigKey);
 
   config.method = config.Word("quant_method");
-  if (config.method.empty()) {
-    const bool bnb =
-        !config.json["load_in_4bit"].is_null() || !config.json["load_in_8bit"].is_null();
-    config.method = bnb ? "bitsandbytes" : default_method;
-  }
+  if (config.method.empty()) config.method = MethodByKeys(config.json).value_or(default_method);
   if (const Json& experts = ModelSetting(catalog.config, "expert_dtype");
       !experts.is_null() && config.json["expert_dtype"].is_null()) {
     config.json.Set("expert_dtype", experts);
@@ -78,9 +83,9 @@ Config Config::Find(const formats::Catalog& catalog) {
   return config;
 }
 
-std::string Config::Word(std::string_view key) const {
-  return Lowercase(json[key].AsString().value_or(""));
-}
+std::string Config::Word(std::string_view key) const { return quant::Word(json[key]); }
+
+std::string Word(const Json& value) { return Lowercase(value.AsString().value_or("")); }
 
 bool IsConfigFileName(std::string_view name) {
   return std::ranges::count(kConfigFiles, name, &ConfigFile::name) > 0;

@@ -27,6 +27,12 @@ struct Config {
   std::string Word(std::string_view key) const;
 };
 
+// A string in lower case; empty for any other value.
+std::string Word(const Json& value);
+
+// Where ComfyUI lists its layers' formats in a file's metadata.
+inline constexpr const char* kComfyMetadataKey = "_quantization_metadata";
+
 // Whether a file beside the weights describes their quantization.
 bool IsConfigFileName(std::string_view name);
 

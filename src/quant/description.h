@@ -1,18 +1,53 @@
 #pragma once
 
+#include <array>
+#include <optional>
 #include <vector>
 
 #include "formats/catalog.h"
+#include "kernels/kernels.h"
 
 namespace tensorhaul::quant {
 
-// How to compute a quantized weight's values: T(f32(code) * f32(scale)), in the stored orientation.
-// The recogniser has checked every shape.
-struct Description {
-  enum class Codes {
-    kFloat,  // One element of `codes` each.
-    kE2M1,   // Two to a byte along the last dimension, the low nibble first.
+// The values of the sixteen 4-bit codes.
+using CodeTable = std::array<float, kernels::kTableEntries>;
+
+inline constexpr CodeTable kE2m1 = {0,     0.5,  1,  1.5,  2,  3,  4,  6,
+                                    -0.0F, -0.5, -1, -1.5, -2, -3, -4, -6};
+
+// With a group index, any value may need any group's scale, so all must fit in a tile.
+inline constexpr int64_t kMaxIndexedGroups = 4096;
+
+// A grid of small numbers, and how a stored tensor holds them.
+struct Fields {
+  enum class Packing {
+    kElements,  // One element each.
+    // A stream of bits along the last dimension. If the tensor has one dimension more than the
+    // grid, its last two count as one.
+    kAlongRows,
+    kDownColumns,  // A stream of 32-bit words along the second-last dimension.
   };
+
+  // Not an aggregate, since GCC 12 mishandles exceptions while it builds nested ones.
+  Fields(formats::StoredPtr stored = {}, Packing packed = Packing::kElements,
+         kernels::FieldFormat each = {})
+      : tensor(std::move(stored)), packing(packed), format(each) {}
+
+  formats::StoredPtr tensor;
+  Packing packing;
+  kernels::FieldFormat format;
+  // For 4 bits along rows: what the codes stand for, if they are not integers.
+  const CodeTable* table = nullptr;
+  bool high_nibble_first = false;
+  // The writer subtracted one from each field: from whole words, with borrows, if the width
+  // divides 32.
+  bool less_one = false;
+};
+
+// How to compute a quantized weight's values in the stored orientation:
+//   T(rounding((code - zero) * scale * factor))
+// with each operation in float32. The recogniser has checked every shape.
+struct Description {
   // What a scale's element means.
   enum class Scales {
     kNumber,
@@ -21,20 +56,45 @@ struct Description {
     kExponentOrInfinity,
     kExponent,  // 2^128, so that a zero code stays zero.
   };
+  // Scales that are quantized themselves: table[byte] * scales[index / block] + offset.
+  struct Nested {
+    formats::StoredPtr table{};
+    formats::StoredPtr scales{};
+    int64_t block = 1;
+    float offset = 0;
+  };
 
   Dims shape{};  // Rank 1 or more.
-  Codes code_kind = Codes::kFloat;
-  // Has `shape`, but for the last dimension, which counts cells of `cell_size` codes. If it has
-  // one dimension more, that holds the bytes of a cell.
-  formats::StoredPtr codes{};
-  int64_t cell_size = 1;
-  Scales scale_kind = Scales::kNumber;
-  // A grid of ceil(shape / block), whose trailing dimensions may be left out if they are 1.
-  formats::StoredPtr scales{};
-  Dims block{};
+  Fields codes{};
 
-  // The stored tensors that decoding reads.
-  std::vector<const formats::StoredTensor*> inputs() const { return {codes.get(), scales.get()}; }
+  // A grid of ceil(shape / block), give or take dimensions of size one.
+  formats::StoredPtr scales{};
+  Scales scale_kind = Scales::kNumber;
+  Dims block{};
+  // Codes and scales follow the flattened tensor, so blocks of block.back() run across row ends.
+  bool flat = false;
+  // One for each scale, if it has a tensor.
+  Fields zeros{};
+  // For a matrix: the block of each row or column, by `group_axis`, in place of index / block.
+  formats::StoredPtr group_index{};
+  size_t group_axis = 0;
+
+  // What is done to the scales first, in this order.
+  std::optional<Nested> nested{};
+  formats::StoredPtr global_scale{};  // One element, which multiplies or divides each.
+  bool global_divides = false;
+  bool scales_rounded_to_output = false;
+
+  float factor = 1;
+  DType rounding = DType::kF32;
+
+  // Tensors that the recogniser read, or that only travel with the weight.
+  std::vector<formats::StoredPtr> others{};
+
+  // The stored tensors whose checksums vouch for the values.
+  std::vector<const formats::StoredTensor*> inputs() const;
+  // The shape of the scales, unless `flat`.
+  Dims grid() const;
 };
 
 }  // namespace tensorhaul::quant

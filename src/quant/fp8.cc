@@ -9,10 +9,8 @@ namespace tensorhaul::quant {
 namespace {
 
 using formats::StoredPtr;
-using Block = std::array<int64_t, 2>;
 
 constexpr Block kDefaultBlock = {128, 128};
-constexpr Block kMxBlock = {1, 32};
 
 std::optional<Block> ConfiguredBlock(const Config& config) {
   const Json& sizes = config.json["weight_block_size"];
@@ -37,19 +35,6 @@ StoredPtr FindScale(const formats::StoredTensor& codes, const Context& context) 
   return context.config().method == "fp8" ? context.Find(*module, ".weight_scale") : nullptr;
 }
 
-// The elements under one scale, for each dimension. A vector counts as one row.
-Dims BlockFor(const Dims& shape, const Block& block) {
-  Dims sizes(shape.size(), 1);
-  std::copy_n(block.rbegin(), std::min<size_t>(shape.size(), 2), sizes.rbegin());
-  return sizes;
-}
-
-Dims GridFor(const Dims& shape, const Block& block) {
-  Dims grid = BlockFor(shape, block);
-  for (size_t d = 0; d < grid.size(); ++d) grid[d] = CeilDiv(shape[d], grid[d]);
-  return grid;
-}
-
 // Sets the block and returns the scheme's name, if the scales are one per tensor or per expert.
 std::optional<std::string> FitWholeMatrices(Description& weight, bool per_tensor_config) {
   const Dims& grid = weight.scales->shape;
@@ -58,7 +43,7 @@ std::optional<std::string> FitWholeMatrices(Description& weight, bool per_tensor
   const bool per_expert = per_tensor_config && weight.shape.size() == 3 && !grid.empty() &&
                           grid[0] == count && count == weight.shape[0];
   if (!scalar && !per_expert) return std::nullopt;
-  for (const int64_t size : weight.shape) weight.block.push_back(std::max<int64_t>(size, 1));
+  weight.block = WholeBlock(weight.shape);
   if (per_expert) weight.block[0] = 1;
   return "fp8 per tensor";
 }
@@ -85,7 +70,7 @@ std::string FitGrid(Description& weight, const Context& context) {
     return *scheme;
   Fail(ErrorKind::kCorrupt, context.FileOf(*weight.scales),
        "scale {} has shape {}, but weight {} of shape {} in blocks of {}x{} needs {}; {}",
-       Quoted(weight.scales->name), FormatDims(grid), Quoted(weight.codes->name),
+       Quoted(weight.scales->name), FormatDims(grid), Quoted(weight.codes.tensor->name),
        FormatDims(weight.shape), block[0], block[1], FormatDims(GridFor(weight.shape, block)),
        configured ? "check weight_block_size in " + Printable(context.config().path)
                   : "give the right size with --block-size (block_size= in Python)");
@@ -95,18 +80,17 @@ std::string FitGrid(Description& weight, const Context& context) {
 // block.
 bool FitFp4(Description& weight, const Context& context) {
   const bool announced =
-      context.config().Word("expert_dtype") == "fp4" || weight.codes->dtype == DType::kF4x2;
+      context.config().Word("expert_dtype") == "fp4" || weight.codes.tensor->dtype == DType::kF4x2;
   if (!announced && weight.scale_kind == Description::Scales::kNumber) return false;
-  weight.code_kind = Description::Codes::kE2M1;
-  weight.cell_size = 2;
-  weight.shape.back() *= 2;
+  weight.codes = Nibbles(weight.codes.tensor, kE2m1);
+  weight.shape = context.Unpacked(*weight.codes.tensor, weight.shape.size() - 1, 2);
   weight.block = BlockFor(weight.shape, kMxBlock);
   const Dims grid = GridFor(weight.shape, kMxBlock);
   if (announced && weight.scales->shape != grid) {
     Fail(ErrorKind::kCorrupt, context.FileOf(*weight.scales),
          "scale {} has shape {}, but FP4 weight {} of shape {} needs {}",
-         Quoted(weight.scales->name), FormatDims(weight.scales->shape), Quoted(weight.codes->name),
-         FormatDims(weight.shape), FormatDims(grid));
+         Quoted(weight.scales->name), FormatDims(weight.scales->shape),
+         Quoted(weight.codes.tensor->name), FormatDims(weight.shape), FormatDims(grid));
   }
   return weight.scales->shape == grid;
 }
@@ -118,7 +102,7 @@ std::optional<Weight> RecogniseFp8(const StoredPtr& tensor, const Context& conte
   const bool pairs = tensor->dtype == DType::kI8 || tensor->dtype == DType::kF4x2;
   const StoredPtr scale = floats || pairs ? FindScale(*tensor, context) : nullptr;
   if (!scale) return std::nullopt;
-  Description weight{.shape = tensor->shape, .codes = tensor, .scales = scale};
+  Description weight{.shape = tensor->shape, .codes = {tensor}, .scales = scale};
   if (scale->dtype == DType::kF8E8M0) {
     weight.scale_kind = Description::Scales::kExponentOrNan;
   } else if (scale->dtype == DType::kU8) {
@@ -132,11 +116,7 @@ std::optional<Weight> RecogniseFp8(const StoredPtr& tensor, const Context& conte
   }
   if (pairs && !FitFp4(weight, context)) return std::nullopt;
   std::string scheme = pairs ? "fp4 block 1x32" : FitGrid(weight, context);
-  return Weight{tensor->name,
-                std::move(scheme),
-                std::make_shared<const Description>(std::move(weight)),
-                false,
-                {tensor, scale}};
+  return MakeWeight(tensor->name, std::move(scheme), std::move(weight));
 }
 
 }  // namespace tensorhaul::quant

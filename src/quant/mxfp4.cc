@@ -25,22 +25,19 @@ std::optional<Weight> RecogniseMxfp4(const formats::StoredPtr& tensor, const Con
          FormatDims(scales->shape));
   }
   Description weight{.shape = scales->shape,
-                     .code_kind = Description::Codes::kE2M1,
-                     .codes = tensor,
-                     .cell_size = kGroup,
+                     .codes = Nibbles(tensor, kE2m1),
+                     .scales = scales,
                      .scale_kind = scales->dtype == DType::kU8
                                        ? Description::Scales::kExponent
                                        : Description::Scales::kExponentOrNan,
-                     .scales = scales,
                      .block = Dims(scales->shape.size(), 1)};
   weight.shape.back() *= kGroup;
   weight.block.back() = kGroup;
   const bool as_stored = context.options().keep_mxfp4_layout;
-  return Weight{as_stored ? tensor->name : std::string(*base),
-                "mxfp4",
-                std::make_shared<const Description>(std::move(weight)),
-                !original && !as_stored,
-                {tensor, scales}};
+  Weight result =
+      MakeWeight(as_stored ? tensor->name : std::string(*base), "mxfp4", std::move(weight));
+  result.transposed = !original && !as_stored;
+  return result;
 }
 
 }  // namespace tensorhaul::quant

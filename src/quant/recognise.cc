@@ -14,10 +14,29 @@ namespace {
 using formats::StoredPtr;
 using formats::StoredTensor;
 
-constexpr std::array<Recogniser, 2> kRecognisers = {RecogniseMxfp4, RecogniseFp8};
-constexpr auto kKnownMethods = std::to_array<std::string_view>({"", "fp8", "mxfp8", "mxfp4"});
+constexpr auto kRecognisers = std::to_array<Recogniser>(
+    {RecogniseBitsAndBytes, RecogniseComfy, RecogniseCompressedTensors, RecogniseFbgemm,
+     RecogniseGptqOrAwq, RecogniseModelOpt, RecogniseMxfp4, RecogniseFp8});
 
-// Tensors that give away a scheme that we do not read, even where there is no config.
+struct Method {
+  std::string_view name;          // As quant_method has it.
+  std::string_view scale_suffix;  // After the name of a weight that has lost its scale.
+  void (*check)(const Config&) = nullptr;
+};
+constexpr auto kMethods = std::to_array<Method>({
+    {"", "_scale_inv"},
+    {"awq", "_scale", CheckAwq},
+    {"bitsandbytes", ".absmax"},
+    {"compressed-tensors", "_scale", CheckCompressedTensors},
+    {"fbgemm_fp8", "_scale"},
+    {"fp8", "_scale_inv"},
+    {"gptq", "_scale", CheckGptq},
+    {"modelopt", "_scale", CheckModelOpt},
+    {"mxfp4", "_scale_inv"},
+    {"mxfp8", "_scale_inv"},
+});
+
+// Tensors that give away a scheme, and that no checkpoint has unless a weight has taken them.
 struct Telltale {
   std::string_view suffix;
   std::string_view scheme;
@@ -32,26 +51,42 @@ constexpr auto kTelltales = std::to_array<Telltale>({
     {".comfy_quant", "ComfyUI"},
 });
 
+// Tensors of layouts that need more than a Description can say.
+constexpr auto kRefusedLayouts = std::to_array<Telltale>({
+    {".pre_quant_scale", "a pre_quant_scale on its inputs"},
+    {"._pre_quant_scale", "a pre_quant_scale on its inputs"},
+    {".svdquant_lora_a", "an SVDQuant branch"},
+    {".scale_packed", "the Marlin 2:4 layout"},
+});
+
 // Endings of the scales of a quantized module's input or output, after the module's name.
 constexpr auto kActivationScales = std::to_array<std::string_view>(
     {".input_scale", ".input_zero_point", ".input_global_scale", ".input_scale_ub", ".output_scale",
-     ".activation_scale", "_activation_scale", ".qscale_act", ".scale_input"});
-constexpr auto kCacheScales = std::to_array<std::string_view>({".k_scale", ".v_scale"});
-
-constexpr std::string_view kAsStored = "pass dequantize=False to read the tensors as stored";
-
-[[noreturn]] void FailUnsupported(const std::string& path, const std::string& what) {
-  Fail(ErrorKind::kUnsupported, path, "{}, which tensorhaul cannot dequantize; {}", what,
-       kAsStored);
-}
+     ".output_zero_point", ".activation_scale", "_activation_scale", "_input_scale", ".qscale_act",
+     ".scale_input"});
+constexpr auto kCacheScales =
+    std::to_array<std::string_view>({".k_scale", ".v_scale", ".kv_scale"});
+// compressed-tensors may have these for each head.
+constexpr auto kAttentionScales = std::to_array<std::string_view>(
+    {".q_scale", ".k_scale", ".v_scale", ".q_zero_point", ".k_zero_point", ".v_zero_point"});
+constexpr auto kModelOptCacheBiases =
+    std::to_array<std::string_view>({".k_proj.k_bias", ".v_proj.v_bias"});
 
 // Refuses a tensor that no recogniser took, but whose values are not what they seem.
-void CheckPlain(const StoredTensor& tensor, const Context& context, bool quantized) {
+void CheckPlain(const StoredTensor& tensor, const Context& context, const Method& method,
+                bool quantized) {
   for (const Telltale& telltale : kTelltales) {
-    if (tensor.name.ends_with(telltale.suffix)) {
-      FailUnsupported(context.FileOf(tensor), fmt::format("tensor {} is quantized with {}",
-                                                          Quoted(tensor.name), telltale.scheme));
-    }
+    if (!tensor.name.ends_with(telltale.suffix)) continue;
+    Fail(ErrorKind::kUnsupported, context.FileOf(tensor),
+         "tensor {} is quantized with {}, but the config or a tensor that goes with it is missing "
+         "or "
+         "of another kind, so tensorhaul cannot dequantize it; {}",
+         Quoted(tensor.name), telltale.scheme, kAsStored);
+  }
+  for (const Telltale& layout : kRefusedLayouts) {
+    if (!quantized || !tensor.name.ends_with(layout.suffix)) continue;
+    FailUnsupported(context.FileOf(tensor), fmt::format("tensor {} shows that its module has {}",
+                                                        Quoted(tensor.name), layout.scheme));
   }
   if (IsWideFloat(tensor.dtype) || tensor.shape.size() < 2) return;
   const auto module = WithoutSuffix(tensor.name, ".weight");
@@ -68,12 +103,33 @@ void CheckPlain(const StoredTensor& tensor, const Context& context, bool quantiz
   const bool blocks = tensor.dtype == DType::kU8 && tensor.name.ends_with("blocks");
   const bool packed = module && ElementSize(tensor.dtype) == 1 && tensor.dtype != DType::kBool;
   if (quantized && (IsFp8(tensor.dtype) || blocks || packed)) {
-    const std::string scale = blocks ? tensor.name.substr(0, tensor.name.size() - 6) + "scales"
-                                     : tensor.name + "_scale_inv";
+    std::string scale = tensor.name + std::string(method.scale_suffix);
+    if (blocks) scale = tensor.name.substr(0, tensor.name.size() - 6) + "scales";
+    if (module && method.name == "bitsandbytes" && tensor.dtype == DType::kI8) {
+      scale = std::string(*module) + ".SCB";
+    }
     Fail(ErrorKind::kCorrupt, context.FileOf(tensor),
          "tensor {} holds {} codes, but its scale {} is missing; {}", Quoted(tensor.name),
          DTypeName(tensor.dtype), Quoted(scale), kAsStored);
   }
+}
+
+bool IsCacheScale(const StoredTensor& tensor, std::string_view method) {
+  const auto is_among = [&](std::span<const std::string_view> suffixes) {
+    return std::ranges::any_of(
+        suffixes, [&](std::string_view suffix) { return tensor.name.ends_with(suffix); });
+  };
+  if (method == "modelopt" && is_among(kModelOptCacheBiases)) return true;
+  if (method == "compressed-tensors" && is_among(kAttentionScales)) {
+    return tensor.shape.empty() || tensor.shape.back() == 1;
+  }
+  return is_among(kCacheScales) && ElementCount(tensor.shape) == 1;
+}
+
+// ComfyUI's older files announce their scales with a tensor of no or two elements.
+bool IsComfyMarker(const StoredTensor& tensor) {
+  return (tensor.name == "scaled_fp8" || tensor.name.ends_with(".scaled_fp8")) &&
+         ElementCount(tensor.shape) <= 2;
 }
 
 // Gives an activation scale to its module's weight, or to the list of those that have none.
@@ -87,16 +143,18 @@ void PlaceActivationScale(const StoredPtr& tensor,
     if (owner != weights.end()) owner->second->stored.push_back(tensor);
     return;
   }
-  const bool of_cache = std::ranges::any_of(
-      kCacheScales, [&](std::string_view suffix) { return tensor->name.ends_with(suffix); });
-  if (of_cache && ElementCount(tensor->shape) == 1) result.activation_scales.push_back(tensor);
+  if (IsCacheScale(*tensor, result.config.method) || IsComfyMarker(*tensor))
+    result.activation_scales.push_back(tensor);
 }
 
 void FindWeights(const formats::Catalog& catalog, const Context& context, Recognition& result) {
-  if (std::ranges::count(kKnownMethods, result.config.method) == 0) {
+  const auto method = std::ranges::find(kMethods, result.config.method, &Method::name);
+  if (method == kMethods.end()) {
     FailUnsupported(result.config.path,
                     "the model is quantized with " + Quoted(result.config.method));
   }
+  if (method->check != nullptr) method->check(result.config);
+  CheckComfy(catalog);
   std::unordered_set<const StoredTensor*> taken;
   for (const StoredPtr& tensor : catalog.tensors) {
     for (const Recogniser recognise : kRecognisers) {
@@ -117,30 +175,12 @@ void FindWeights(const formats::Catalog& catalog, const Context& context, Recogn
   for (Weight& weight : result.weights) by_name[weight.name] = &weight;
   for (const StoredPtr& tensor : catalog.tensors) {
     if (taken.contains(tensor.get())) continue;
-    CheckPlain(*tensor, context, quantized);
+    CheckPlain(*tensor, context, *method, quantized);
     if (quantized) PlaceActivationScale(tensor, by_name, result);
   }
 }
 
 }  // namespace
-
-Context::Context(const formats::Catalog& catalog, const Config& config,
-                 const RecogniseOptions& options)
-    : catalog_(catalog), config_(config), options_(options) {
-  by_name_.reserve(catalog.tensors.size());
-  for (const StoredPtr& tensor : catalog.tensors) by_name_.emplace(tensor->name, &tensor);
-}
-
-StoredPtr Context::Find(std::string_view base, std::string_view suffix) const {
-  std::string name;
-  name.reserve(base.size() + suffix.size());
-  const auto found = by_name_.find(name.append(base).append(suffix));
-  return found == by_name_.end() ? nullptr : *found->second;
-}
-
-const std::string& Context::FileOf(const StoredTensor& tensor) const {
-  return tensor.file(catalog_.path);
-}
 
 Recognition Recognise(const formats::Catalog& catalog, const RecogniseOptions& options) {
   if (options.block_size && std::ranges::min(*options.block_size) < 1) {

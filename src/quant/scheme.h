@@ -1,5 +1,7 @@
 #pragma once
 
+#include <array>
+#include <initializer_list>
 #include <optional>
 #include <string_view>
 #include <unordered_map>
@@ -13,6 +15,7 @@ class Context {
  public:
   Context(const formats::Catalog& catalog, const Config& config, const RecogniseOptions& options);
 
+  const formats::Catalog& catalog() const { return catalog_; }
   const Config& config() const { return config_; }
   const RecogniseOptions& options() const { return options_; }
   // The tensor named `base` + `suffix`, or null.
@@ -20,12 +23,60 @@ class Context {
   // For messages.
   const std::string& FileOf(const formats::StoredTensor& tensor) const;
 
+  // The rest throw kCorrupt where a tensor is not what its weight needs.
+
+  // Finds a tensor that `codes` cannot do without.
+  formats::StoredPtr Require(const formats::StoredTensor& codes, std::string_view base,
+                             std::string_view suffix) const;
+  // With no `dtype`, any that IsScaleType will do.
+  void Expect(const formats::StoredTensor& tensor, const Dims& shape,
+              std::optional<DType> dtype = {}) const;
+  [[noreturn]] void FailMisfit(const formats::StoredTensor& tensor, std::string_view needed) const;
+  // The shape of `codes`, with one dimension multiplied.
+  Dims Unpacked(const formats::StoredTensor& codes, size_t axis, int64_t per_element) const;
+  // Some schemes keep a weight's shape in a small tensor, not in the header.
+  Dims ReadIntegers(const formats::StoredTensor& tensor) const;
+  Json ReadJson(const formats::StoredTensor& tensor) const;
+
  private:
+  std::string ReadVector(const formats::StoredTensor& tensor) const;
+
   const formats::Catalog& catalog_;
   const Config& config_;
   const RecogniseOptions& options_;
   std::unordered_map<std::string_view, const formats::StoredPtr*> by_name_;
 };
+
+inline constexpr std::string_view kAsStored = "pass dequantize=False to read the tensors as stored";
+
+// Refuses a layout by name.
+[[noreturn]] void FailUnsupported(const std::string& path, const std::string& what);
+
+// The rows and columns under one scale.
+using Block = std::array<int64_t, 2>;
+inline constexpr int64_t kWhole = -1;
+inline constexpr Block kPerTensor = {kWhole, kWhole};
+inline constexpr Block kPerChannel = {1, kWhole};
+inline constexpr Block kMxBlock = {1, 32};
+
+// The elements under one scale, for each dimension. A vector counts as one row.
+Dims BlockFor(const Dims& shape, const Block& block);
+Dims GridFor(const Dims& shape, const Block& block);
+// The same for one scale over all dimensions.
+Dims WholeBlock(const Dims& shape);
+// "per channel", "group 128" or "block 128x128".
+std::string BlockName(const Block& block);
+
+// float16, bfloat16 or float32.
+bool IsScaleType(DType dtype);
+// Two codes to a byte along the last dimension. `table` must live for ever.
+Fields Nibbles(formats::StoredPtr tensor, const CodeTable& table);
+// Checks and adds the index, once the description has its shape and block.
+void SetGroupIndex(Description& weight, formats::StoredPtr index, size_t axis,
+                   const Context& context);
+// `others` travel with the weight, though decoding does not read them. Null ones are left out.
+Weight MakeWeight(std::string name, std::string scheme, Description description,
+                  std::initializer_list<formats::StoredPtr> others = {});
 
 // Gives the weight whose codes are `tensor`, or nothing if that is not of its scheme. Throws if it
 // is, but something does not fit.
@@ -36,5 +87,20 @@ using Recogniser = std::optional<Weight> (*)(const formats::StoredPtr& tensor,
 std::optional<Weight> RecogniseFp8(const formats::StoredPtr& tensor, const Context& context);
 // gpt-oss, in the Hugging Face and the original layout.
 std::optional<Weight> RecogniseMxfp4(const formats::StoredPtr& tensor, const Context& context);
+std::optional<Weight> RecogniseBitsAndBytes(const formats::StoredPtr& tensor,
+                                            const Context& context);
+std::optional<Weight> RecogniseComfy(const formats::StoredPtr& tensor, const Context& context);
+std::optional<Weight> RecogniseCompressedTensors(const formats::StoredPtr& tensor,
+                                                 const Context& context);
+std::optional<Weight> RecogniseFbgemm(const formats::StoredPtr& tensor, const Context& context);
+std::optional<Weight> RecogniseGptqOrAwq(const formats::StoredPtr& tensor, const Context& context);
+std::optional<Weight> RecogniseModelOpt(const formats::StoredPtr& tensor, const Context& context);
+
+// These refuse, once for each checkpoint, the layouts that the recognisers would misread.
+void CheckAwq(const Config& config);
+void CheckComfy(const formats::Catalog& catalog);
+void CheckCompressedTensors(const Config& config);
+void CheckGptq(const Config& config);
+void CheckModelOpt(const Config& config);
 
 }  // namespace tensorhaul::quant

@@ -15,9 +15,7 @@ namespace {
 
 using kernels::kTableEntries;
 using Scales = Description::Scales;
-using Entries = std::array<float, kTableEntries>;
-
-constexpr Entries kE2m1 = {0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.0F, -0.5, -1, -1.5, -2, -3, -4, -6};
+using Entries = CodeTable;
 
 constexpr std::array<float, 256> Exponents(float last) {
   std::array<float, 256> values{0x1p-127F};
@@ -44,7 +42,7 @@ std::unique_ptr<std::byte[]> MakeE2m1Tables(Scales kind, DType dtype) {
   auto tables = std::make_unique<std::byte[]>(256 * table_bytes);
   for (int64_t byte = 0; byte < 256; ++byte) {
     Entries entries = kE2m1;
-    float scale = kind == Scales::kNumber ? 1 : ExponentValues(kind)[byte];
+    float scale = ExponentValues(kind)[byte];
     if (kind == Scales::kExponent && byte == 255) {
       // 2^128 is no float.
       for (float& entry : entries) entry *= 2;
@@ -72,6 +70,12 @@ const std::byte* E2m1Tables(Scales kind, DType dtype) {
   if (tables != nullptr) return tables;
   auto fresh = MakeE2m1Tables(kind, dtype);
   return slot.compare_exchange_strong(tables, fresh.get()) ? fresh.release() : tables;
+}
+
+FloatPlanes MakeFloatPlanes(const CodeTable& values) {
+  FloatPlanes planes;
+  MakeTable(values, 1, DType::kF32, planes.data());
+  return planes;
 }
 
 void MakeE4m3Tables(std::span<const float> scales, std::vector<std::byte>& tables) {

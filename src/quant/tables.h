@@ -15,8 +15,12 @@ namespace tensorhaul::quant {
 const std::array<float, 256>& ExponentValues(Description::Scales kind);
 
 // For lookup_nibbles: the scaled E2M1 values in `dtype` (bfloat16, float16 or float32), one table
-// for each exponent byte. For scales that are numbers, table 0 holds the values unscaled.
+// for each exponent byte.
 const std::byte* E2m1Tables(Description::Scales kind, DType dtype);
+
+// For lookup_nibbles: the unscaled values, as float32.
+using FloatPlanes = std::array<std::byte, sizeof(CodeTable)>;
+FloatPlanes MakeFloatPlanes(const CodeTable& values);
 
 // For expand_e4m3: one table for each scale, or none if a scale is too extreme for that kernel.
 void MakeE4m3Tables(std::span<const float> scales, std::vector<std::byte>& tables);

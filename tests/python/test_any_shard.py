@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 import tensorhaul
 from support import assert_same_bits, random_bits
 from support.quantized import CASES, Case
+from support.schemes import SCHEME_CASES
 from tensorhaul import Replicate, Shard, Sharding, StridedShard
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
@@ -18,11 +19,15 @@ def plain(shape, dtype):
     return Case("t", {"t": tensor}, tensor.float())
 
 
-ALL_CASES = CASES | {
-    "plain vector": lambda: plain((1001,), torch.float32),
-    "plain 4-d": lambda: plain((7, 5, 3, 9), torch.bfloat16),
-    "plain long rows": lambda: plain((45, 5000), torch.float16),
-}
+ALL_CASES = (
+    CASES
+    | SCHEME_CASES
+    | {
+        "plain vector": lambda: plain((1001,), torch.float32),
+        "plain 4-d": lambda: plain((7, 5, 3, 9), torch.bfloat16),
+        "plain long rows": lambda: plain((45, 5000), torch.float16),
+    }
+)
 
 
 @pytest.fixture(scope="module", params=ALL_CASES)

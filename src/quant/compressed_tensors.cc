@@ -1,0 +1,276 @@
+#include <algorithm>
+
+#include "base/dtypes.h"
+#include "base/fail.h"
+#include "base/text.h"
+#include "quant/scheme.h"
+
+namespace tensorhaul::quant {
+namespace {
+
+using formats::StoredPtr;
+using Packing = Fields::Packing;
+
+constexpr auto kFormats = std::to_array<std::string_view>(
+    {"", "dense", "mixed-precision", "naive-quantized", "int-quantized", "float-quantized",
+     "pack-quantized", "mxfp4-pack-quantized", "mxfp8-quantized", "nvfp4-pack-quantized"});
+
+// What one of `config_groups` says of its weights.
+struct Group {
+  int bits = 8;
+  bool floats = false;
+  bool symmetric = true;
+  bool ordered = false;  // The weights have a group index.
+  Block block{};
+};
+
+struct Tensors {
+  StoredPtr codes, scales, zeros, group_index, global_scale, shape;
+  bool packed = false;
+};
+
+Group ParseGroup(const Json& weights, const Config& config) {
+  const int64_t bits = weights["num_bits"].AsInt().value_or(8);
+  const int64_t size = weights["group_size"].AsInt().value_or(0);
+  const std::string order = Word(weights["actorder"]);
+  std::string strategy = Word(weights["strategy"]);
+  if (strategy.empty()) strategy = size > 0 ? "group" : size < 0 ? "channel" : "tensor";
+  Group group{.bits = static_cast<int>(std::clamp<int64_t>(bits, 0, 9)),
+              .floats = Word(weights["type"]) == "float",
+              .symmetric = weights["symmetric"].AsBool().value_or(true),
+              .ordered = order == "group" || order == "dynamic" ||
+                         weights["actorder"].AsBool().value_or(false)};
+  if (strategy == "tensor" || strategy == "channel") {
+    group.block = strategy == "tensor" ? kPerTensor : kPerChannel;
+  } else if (strategy == "group" || strategy == "tensor_group") {
+    group.block = {1, std::max<int64_t>(size, 0)};
+  } else if (const auto& sizes = weights["block_structure"].members();
+             strategy == "block" && sizes.size() == 2) {
+    for (size_t d = 0; d < 2; ++d) {
+      group.block[d] = std::max<int64_t>(sizes[d].value.AsInt().value_or(0), 0);
+    }
+  }
+  if (bits < 1 || bits > 8 || std::ranges::count(group.block, 0) > 0 ||
+      (group.floats && !group.symmetric)) {
+    FailUnsupported(config.path, "a config group has the weights " + Printable(weights.Dump()));
+  }
+  return group;
+}
+
+// Patterns are read only if they are plain text between ".*"s; the others match nothing here.
+bool SurelyMatches(std::string_view pattern, std::string_view module) {
+  if (pattern.starts_with('^')) pattern.remove_prefix(1);
+  const auto anchored = WithoutSuffix(pattern, "$");
+  pattern = anchored.value_or(pattern);
+  std::string glob;
+  for (size_t i = 0; i < pattern.size(); ++i) {
+    const std::string_view pair = pattern.substr(i, 2);
+    if (pair == ".*" || pair == "\\.") {
+      ++i;
+    } else if (std::string_view("\\^$*+?()[]{}|").find(pattern[i]) != std::string_view::npos) {
+      return false;
+    }
+    glob += pattern[i];
+  }
+  return MatchGlob(anchored ? glob : glob + "*", module).has_value();
+}
+
+// Lower is stronger: the module's own name, then patterns in alphabetical order, then the rest.
+using Claim = std::pair<int, std::string_view>;
+
+Claim ClaimOn(std::string_view module, const Json& targets) {
+  Claim claim = {2, ""};
+  for (const Json::Member& item : targets.members()) {
+    const std::string_view target = item.value.AsString().value_or("");
+    if (target == module) return {0, ""};
+    if (target.starts_with("re:") && SurelyMatches(target.substr(3), module)) {
+      claim = std::min(claim, {1, target});
+    }
+  }
+  return claim;
+}
+
+Dims LogicalShape(const Tensors& tensors, const Context& context) {
+  const formats::StoredTensor& codes = *tensors.codes;
+  if (!tensors.packed) return codes.shape;
+  if (codes.dtype == DType::kU8) return context.Unpacked(codes, codes.shape.size() - 1, 2);
+  Dims shape = context.ReadIntegers(*tensors.shape);
+  if (shape.size() != codes.shape.size() || !CheckedByteCount(shape, 8) ||
+      !std::equal(shape.begin(), shape.end() - 1, codes.shape.begin())) {
+    Fail(ErrorKind::kCorrupt, context.FileOf(*tensors.shape), "{} holds {}, but {} has shape {}",
+         Quoted(tensors.shape->name), FormatDims(shape), Quoted(codes.name),
+         FormatDims(codes.shape));
+  }
+  return shape;
+}
+
+bool Fits(const Group& group, const Tensors& tensors, const Dims& shape) {
+  const formats::StoredTensor& codes = *tensors.codes;
+  const bool scales_fit = tensors.scales->shape == GridFor(shape, group.block) ||
+                          (group.block == kPerTensor && ElementCount(tensors.scales->shape) == 1);
+  if (!scales_fit || group.floats != (IsFp8(codes.dtype) || codes.dtype == DType::kU8))
+    return false;
+  if (codes.dtype == DType::kI8) return true;
+  if (codes.dtype != DType::kI32) return group.bits == (tensors.packed ? 4 : 8);
+  return codes.shape.back() == CeilDiv(shape.back() * group.bits, 32) ||
+         codes.shape.back() == CeilDiv(shape.back(), 32 / group.bits);
+}
+
+// A checkpoint does not record the classes that most targets name. So the shapes choose the group,
+// and the targets only break ties.
+Group ChooseGroup(std::string_view module, const Tensors& tensors, const Dims& shape,
+                  const Context& context) {
+  const Config& config = context.config();
+  std::optional<Group> best;
+  Claim best_claim;
+  bool ambiguous = false;
+  for (const Json::Member& member : config.json["config_groups"].members()) {
+    if (!member.value["weights"].is_object()) continue;
+    const Group group = ParseGroup(member.value["weights"], config);
+    if (!Fits(group, tensors, shape)) continue;
+    const Claim claim = ClaimOn(module, member.value["targets"]);
+    if (!best || claim < best_claim) {
+      best = group;
+      best_claim = claim;
+      ambiguous = false;
+    } else if (claim == best_claim) {
+      ambiguous = ambiguous || (tensors.packed && group.bits != best->bits) ||
+                  BlockFor(shape, group.block) != BlockFor(shape, best->block);
+      best->symmetric = best->symmetric || group.symmetric;
+      best->ordered = best->ordered && group.ordered;
+    }
+  }
+  if (best && !ambiguous) return *best;
+  Fail(ErrorKind::kCorrupt, context.FileOf(*tensors.codes),
+       "tensor {} is {} of shape {} and its scale has shape {}, which fits {} of the config_groups "
+       "in {}; {}",
+       Quoted(tensors.codes->name), DTypeName(tensors.codes->dtype),
+       FormatDims(tensors.codes->shape), FormatDims(tensors.scales->shape),
+       best ? "several" : "none", Printable(config.path), kAsStored);
+}
+
+// Before 0.18 a word held only whole fields, which matters if their width does not divide 32.
+void CheckDenseWords(const Tensors& tensors, int64_t columns, int bits, const Context& context) {
+  const int64_t words = tensors.codes->shape.back();
+  if (32 % bits == 0 || words != CeilDiv(columns, 32 / bits)) return;
+  const std::string version = context.config().Word("version");
+  if (words == CeilDiv(columns * bits, 32) && !NaturalLess(version, "0.18")) return;
+  FailUnsupported(context.FileOf(*tensors.codes),
+                  fmt::format("tensor {} has the {}-bit packing of compressed-tensors before 0.18",
+                              Quoted(tensors.codes->name), bits));
+}
+
+void SetZeros(Description& weight, const StoredPtr& zeros, const Context& context) {
+  weight.zeros.tensor = zeros;
+  Dims shape = weight.scales->shape;
+  if (zeros->dtype != DType::kI32 || weight.codes.tensor->dtype != DType::kI32 ||
+      shape.size() != weight.shape.size()) {
+    const bool floats = IsFloating(zeros->dtype);
+    context.Expect(*zeros, shape, floats ? zeros->dtype : DType::kI8);
+    return;
+  }
+  weight.zeros.packing = Packing::kDownColumns;
+  weight.zeros.format = weight.codes.format;
+  shape.end()[-2] = CeilDiv(shape.end()[-2] * weight.codes.format.bits, 32);
+  context.Expect(*zeros, shape, DType::kI32);
+}
+
+// Sets how the scales are read, and returns the name of the codes' type.
+std::string SetScales(Description& weight, const Tensors& tensors, const Group& group,
+                      const Context& context) {
+  const formats::StoredTensor& scales = *tensors.scales;
+  const bool fp4 = weight.codes.table != nullptr;
+  if (group.floats && (scales.dtype == DType::kU8 || scales.dtype == DType::kF8E8M0)) {
+    weight.scale_kind = scales.dtype == DType::kU8 ? Description::Scales::kExponentOrInfinity
+                                                   : Description::Scales::kExponentOrNan;
+    weight.rounding = DType::kBF16;
+    if (group.block != kMxBlock || tensors.zeros || tensors.group_index) {
+      context.FailMisfit(scales, "plain groups of 32 for such scales");
+    }
+    return fp4 ? "mxfp4" : "mxfp8";
+  }
+  if (!fp4) {
+    context.Expect(scales, scales.shape);
+    weight.rounding = scales.dtype;
+    return group.floats ? "fp8" : fmt::format("int{}", group.bits);
+  }
+  context.Expect(scales, scales.shape, DType::kF8E4M3);
+  if (ElementCount(tensors.global_scale->shape) != 1 ||
+      tensors.global_scale->dtype != DType::kF32) {
+    context.FailMisfit(*tensors.global_scale, "one float32");
+  }
+  weight.global_scale = tensors.global_scale;
+  weight.global_divides = true;
+  weight.rounding = DType::kBF16;
+  return "nvfp4";
+}
+
+}  // namespace
+
+void CheckCompressedTensors(const Config& config) {
+  const auto check_format = [&](const Json& holder) {
+    const std::string format = Word(holder["format"]);
+    if (std::ranges::count(kFormats, format) > 0) return;
+    FailUnsupported(config.path, "the compressed-tensors format is " + Quoted(format));
+  };
+  check_format(config.json);
+  for (const Json::Member& group : config.json["config_groups"].members()) {
+    check_format(group.value);
+  }
+  if (const std::string format = Word(config.json["sparsity_config"]["format"]);
+      !format.empty() && format != "dense") {
+    FailUnsupported(config.path, "sparsity_config has the format " + Quoted(format));
+  }
+  if (!config.json["transform_config"]["config_groups"].members().empty()) {
+    FailUnsupported(config.path, "the weights are rotated by a transform_config");
+  }
+}
+
+std::optional<Weight> RecogniseCompressedTensors(const StoredPtr& tensor, const Context& context) {
+  if (context.config().method != "compressed-tensors" || tensor->shape.size() < 2) {
+    return std::nullopt;
+  }
+  const auto unpacked_name = WithoutSuffix(tensor->name, "_packed");
+  const std::string_view name = unpacked_name.value_or(tensor->name);
+  const bool words = tensor->dtype == DType::kI32;
+  const bool holds_codes = unpacked_name ? words || tensor->dtype == DType::kU8
+                                         : IsFp8(tensor->dtype) || tensor->dtype == DType::kI8;
+  const auto module = WithoutSuffix(name, ".weight");
+  if (!holds_codes || !module) return std::nullopt;
+
+  Tensors tensors{.codes = tensor,
+                  .scales = context.Require(*tensor, name, "_scale"),
+                  .zeros = context.Find(name, "_zero_point"),
+                  .group_index = context.Find(name, "_g_idx"),
+                  .global_scale = context.Find(name, "_global_scale"),
+                  .shape = words ? context.Require(*tensor, name, "_shape") : nullptr,
+                  .packed = unpacked_name.has_value()};
+  Description weight{
+      .shape = LogicalShape(tensors, context), .codes = {tensor}, .scales = tensors.scales};
+  const Group group = ChooseGroup(*module, tensors, weight.shape, context);
+  if (!group.symmetric) context.Require(*tensor, name, "_zero_point");
+  if (group.ordered) context.Require(*tensor, name, "_g_idx");
+  if (tensor->dtype == DType::kU8 && tensors.scales->dtype == DType::kF8E4M3) {
+    context.Require(*tensor, name, "_global_scale");
+  }
+  const bool one_scale = group.block == kPerTensor && ElementCount(tensors.scales->shape) == 1;
+  weight.block = one_scale ? WholeBlock(weight.shape) : BlockFor(weight.shape, group.block);
+  if (words) {
+    CheckDenseWords(tensors, weight.shape.back(), group.bits, context);
+    weight.codes = {tensor, Packing::kAlongRows, {group.bits, 1 << (group.bits - 1)}};
+  } else if (tensors.packed) {
+    weight.codes = Nibbles(tensor, kE2m1);
+  }
+  const std::string type = SetScales(weight, tensors, group, context);
+  if (tensors.global_scale && !weight.global_scale) {
+    FailUnsupported(context.FileOf(*tensor),
+                    fmt::format("tensor {} is {} with a global scale", Quoted(tensor->name), type));
+  }
+  if (tensors.zeros) SetZeros(weight, tensors.zeros, context);
+  if (tensors.group_index) SetGroupIndex(weight, tensors.group_index, 1, context);
+  return MakeWeight(std::string(name),
+                    fmt::format("compressed-tensors {} {}", type, BlockName(group.block)),
+                    std::move(weight), {tensors.shape});
+}
+
+}  // namespace tensorhaul::quant

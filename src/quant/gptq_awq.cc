@@ -1,0 +1,148 @@
+// GPTQ and AWQ share their tensors' names, and both store the transpose: [in, out].
+#include <algorithm>
+#include <set>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "quant/scheme.h"
+
+namespace tensorhaul::quant {
+namespace {
+
+using formats::StoredPtr;
+using Packing = Fields::Packing;
+
+// The first of two spellings that the config has.
+const Json& Setting(const Json& json, std::string_view key, std::string_view other_key) {
+  return json[key].is_null() ? json[other_key] : json[key];
+}
+
+std::string GptqFormat(const Config& config) {
+  if (config.json["is_marlin_format"].AsBool().value_or(false)) return "marlin";
+  const std::string format = Word(Setting(config.json, "checkpoint_format", "format"));
+  return format.empty() ? "gptq" : format;
+}
+
+// The config's value, and those of its overrides for single modules. The shapes choose among them.
+std::set<int64_t> Choices(const Config& config, std::string_view key, std::string_view old_key) {
+  std::set<int64_t> values;
+  if (const auto value = Setting(config.json, key, old_key).AsInt()) values.insert(*value);
+  for (const Json::Member& rule : config.json["dynamic"].members()) {
+    if (const auto value = rule.value[key].AsInt()) values.insert(*value);
+  }
+  if (values.empty()) Fail(ErrorKind::kCorrupt, config.path, "{} is not given as a number", key);
+  return values;
+}
+
+int ChooseBits(const formats::StoredTensor& zeros, int64_t columns, const Context& context) {
+  const std::set<int64_t> choices = Choices(context.config(), "bits", "w_bit");
+  for (const int64_t bits : choices) {
+    if (bits >= 1 && bits <= 8 && zeros.shape.size() == 2 &&
+        zeros.shape[1] == CeilDiv(columns * bits, 32)) {
+      return static_cast<int>(bits);
+    }
+  }
+  context.FailMisfit(
+      zeros, fmt::format("{} zero points of {} bits in each row", columns, *choices.begin()));
+}
+
+// Sets the block, and returns its name.
+std::string ChooseGroups(Description& weight, bool has_index, const Context& context) {
+  const std::set<int64_t> choices = Choices(context.config(), "group_size", "q_group_size");
+  std::optional<int64_t> chosen;
+  for (const int64_t size : choices) {
+    if (size < 1 && size != kWhole) continue;
+    if (GridFor(weight.shape, {size, 1}) != weight.scales->shape) continue;
+    if (chosen && !has_index && weight.scales->shape[0] > 1) {
+      context.FailMisfit(*weight.scales, "a g_idx, since several group sizes of the config fit");
+    }
+    chosen = size;
+  }
+  if (!chosen) {
+    context.FailMisfit(*weight.scales,
+                       fmt::format("a scale for each group of {} rows in its shape {}",
+                                   *choices.begin(), FormatDims(weight.shape)));
+  }
+  weight.block = BlockFor(weight.shape, {*chosen, 1});
+  return BlockName({1, *chosen});
+}
+
+// Completes a description that has its codes and its shape.
+Weight Finish(Description weight, std::string_view module, const StoredPtr& index,
+              const Context& context) {
+  const std::string groups = ChooseGroups(weight, index != nullptr, context);
+  const int bits = weight.codes.format.bits;
+  context.Expect(*weight.scales, weight.grid());
+  context.Expect(*weight.zeros.tensor, {weight.grid()[0], CeilDiv(weight.shape[1] * bits, 32)},
+                 DType::kI32);
+  weight.zeros.format = weight.codes.format;
+  weight.rounding = weight.scales->dtype;
+  if (index) SetGroupIndex(weight, index, 0, context);
+  Weight result = MakeWeight(std::string(module) + ".weight",
+                             fmt::format("{} int{} {}", context.config().method, bits, groups),
+                             std::move(weight));
+  result.transposed = true;
+  return result;
+}
+
+}  // namespace
+
+void CheckGptq(const Config& config) {
+  if (const std::string format = GptqFormat(config); format != "gptq" && format != "gptq_v2") {
+    FailUnsupported(config.path, "the GPTQ checkpoint_format is " + Quoted(format));
+  }
+  for (const int64_t bits : Choices(config, "bits", "w_bit")) {
+    if ((bits >= 2 && bits <= 4) || bits == 8) continue;
+    FailUnsupported(config.path, fmt::format("the model is GPTQ with {} bits", bits));
+  }
+}
+
+void CheckAwq(const Config& config) {
+  for (const char* key : {"version", "format", "checkpoint_format"}) {
+    const std::string layout = config.Word(key);
+    if (layout.empty() || layout == "gemm") continue;
+    FailUnsupported(config.path, fmt::format("the AWQ {} is {}", key, Quoted(layout)));
+  }
+  if (config.Word("backend") == "llm-awq") {
+    FailUnsupported(config.path, "the AWQ backend is 'llm-awq'");
+  }
+  for (const int64_t bits : Choices(config, "bits", "w_bit")) {
+    if (bits != 4) FailUnsupported(config.path, fmt::format("the model is AWQ with {} bits", bits));
+  }
+}
+
+std::optional<Weight> RecogniseGptqOrAwq(const StoredPtr& tensor, const Context& context) {
+  const Config& config = context.config();
+  const auto module = WithoutSuffix(tensor->name, ".qweight");
+  if (!module || (config.method != "gptq" && config.method != "awq")) return std::nullopt;
+  if (tensor->dtype != DType::kI32 || tensor->shape.size() != 2) {
+    FailUnsupported(
+        context.FileOf(*tensor),
+        fmt::format("tensor {} has the pack_dtype {} and shape {}", Quoted(tensor->name),
+                    DTypeName(tensor->dtype), FormatDims(tensor->shape)));
+  }
+  Description weight{.scales = context.Require(*tensor, *module, ".scales"),
+                     .zeros = {context.Require(*tensor, *module, ".qzeros"), Packing::kAlongRows}};
+  if (config.method == "awq") {
+    weight.shape = context.Unpacked(*tensor, 1, 8);
+    weight.codes = {tensor, Packing::kAlongRows, {.bits = 4, .interleaved = true}};
+    return Finish(std::move(weight), *module, nullptr, context);
+  }
+
+  weight.shape = context.Unpacked(*tensor, 0, 32);
+  const int bits = ChooseBits(*weight.zeros.tensor, weight.shape[1], context);
+  const StoredPtr index = config.json["desc_act"].AsBool().value_or(false)
+                              ? context.Require(*tensor, *module, ".g_idx")
+                              : context.Find(*module, ".g_idx");
+  weight.shape[0] /= bits;
+  // The last word of a column need not be full.
+  if (index && index->shape.size() == 1 && index->shape[0] < weight.shape[0] &&
+      CeilDiv(index->shape[0] * bits, 32) == tensor->shape[0]) {
+    weight.shape[0] = index->shape[0];
+  }
+  weight.codes = {tensor, Packing::kDownColumns, {.bits = bits}};
+  weight.zeros.less_one = GptqFormat(config) == "gptq";
+  return Finish(std::move(weight), *module, index, context);
+}
+
+}  // namespace tensorhaul::quant

@@ -1,0 +1,103 @@
+#include <algorithm>
+
+#include "base/dtypes.h"
+#include "base/fail.h"
+#include "base/text.h"
+#include "quant/scheme.h"
+
+namespace tensorhaul::quant {
+namespace {
+
+using formats::StoredPtr;
+
+constexpr auto kAlgorithms =
+    std::to_array<std::string_view>({"", "mixed_precision", "fp8", "fp8_per_channel_per_token",
+                                     "fp8_pb_wo", "mxfp8", "nvfp4", "w4a16_nvfp4"});
+
+// Unlike E2M1 proper, it has no negative zero.
+constexpr CodeTable kNvfp4 = {0, 0.5, 1, 1.5, 2, 3, 4, 6, 0, -0.5, -1, -1.5, -2, -3, -4, -6};
+
+// hf_quant_config.json keeps them one level down.
+const Json& Settings(const Config& config) {
+  return config.json["quantization"].is_object() ? config.json["quantization"] : config.json;
+}
+
+// Sets the block, and returns the scheme's name.
+std::string FitNvfp4(Description& weight, std::string_view prefix, const Context& context) {
+  const StoredPtr codes = weight.codes.tensor;
+  const int64_t stated = Settings(context.config())["group_size"].AsInt().value_or(0);
+  const Block block = {1, stated > 0 ? stated : 16};
+  weight.shape = context.Unpacked(*codes, codes->shape.size() - 1, 2);
+  weight.codes = Nibbles(codes, kNvfp4);
+  weight.block = BlockFor(weight.shape, block);
+  weight.global_scale = context.Require(*codes, prefix, "_scale_2");
+  const formats::StoredTensor& scales = *weight.scales;
+  if (scales.dtype == DType::kU8 || (weight.shape.size() > 2 && scales.shape != weight.grid())) {
+    FailUnsupported(context.FileOf(scales),
+                    fmt::format("tensor {} holds {} NVFP4 scales", Quoted(scales.name),
+                                scales.dtype == DType::kU8 ? "swizzled" : "transposed"));
+  }
+  context.Expect(scales, weight.grid(), DType::kF8E4M3);
+  if (ElementCount(weight.global_scale->shape) != 1 || !IsScaleType(weight.global_scale->dtype)) {
+    context.FailMisfit(*weight.global_scale, "one float");
+  }
+  return "nvfp4 " + BlockName(block);
+}
+
+std::string FitFp8(Description& weight, const Context& context) {
+  const formats::StoredTensor& scales = *weight.scales;
+  if (scales.dtype == DType::kU8) {
+    weight.scale_kind = Description::Scales::kExponentOrInfinity;
+    weight.block = BlockFor(weight.shape, kMxBlock);
+    context.Expect(scales, weight.grid(), DType::kU8);
+    return "mxfp8 " + BlockName(kMxBlock);
+  }
+  context.Expect(scales, scales.shape);
+  weight.scales_rounded_to_output = true;
+  if (ElementCount(scales.shape) == 1 && scales.shape.size() < 4) {
+    weight.block = WholeBlock(weight.shape);
+    return "fp8 per tensor";
+  }
+  const Block block = scales.shape.size() == 4 ? Block{128, 128} : kPerChannel;
+  const Dims grid = GridFor(weight.shape, block);
+  const Dims shape = block == kPerChannel ? Dims{grid[0]} : Dims{grid[0], 1, grid[1], 1};
+  if (weight.shape.size() > 2) {
+    FailUnsupported(context.FileOf(scales),
+                    fmt::format("stacked ModelOpt experts have the scales {} of shape {}",
+                                Quoted(scales.name), FormatDims(scales.shape)));
+  }
+  if (scales.shape != grid) context.Expect(scales, shape);
+  weight.block = BlockFor(weight.shape, block);
+  return "fp8 " + BlockName(block);
+}
+
+}  // namespace
+
+void CheckModelOpt(const Config& config) {
+  const auto check = [&](const Json& holder) {
+    if (std::ranges::count(kAlgorithms, Word(holder["quant_algo"])) > 0) return;
+    FailUnsupported(config.path,
+                    "the ModelOpt quant_algo is " + Printable(holder["quant_algo"].Dump()));
+  };
+  check(Settings(config));
+  for (const Json::Member& layer : Settings(config)["quantized_layers"].members()) {
+    check(layer.value);
+  }
+}
+
+std::optional<Weight> RecogniseModelOpt(const StoredPtr& tensor, const Context& context) {
+  const bool fp4 = tensor->dtype == DType::kU8;
+  if (context.config().method != "modelopt" || tensor->shape.size() < 2 ||
+      !(fp4 || IsFp8(tensor->dtype))) {
+    return std::nullopt;
+  }
+  // Stacked experts have no ".weight" of their own.
+  const std::string prefix = tensor->name + (tensor->name.ends_with(".weight") ? "" : "_weight");
+  Description weight{
+      .shape = tensor->shape, .codes = {tensor}, .scales = context.Find(prefix, "_scale")};
+  if (!weight.scales) return std::nullopt;
+  const std::string scheme = fp4 ? FitNvfp4(weight, prefix, context) : FitFp8(weight, context);
+  return MakeWeight(tensor->name, "modelopt " + scheme, std::move(weight));
+}
+
+}  // namespace tensorhaul::quant

@@ -1,0 +1,73 @@
+// FP8 with one scale for each tensor or output channel, as fbgemm and ComfyUI write it.
+#include "base/dtypes.h"
+#include "base/fail.h"
+#include "base/text.h"
+#include "quant/scheme.h"
+
+namespace tensorhaul::quant {
+namespace {
+
+using formats::StoredPtr;
+
+void CheckComfyFormat(const Json& layer, std::string_view name, const std::string& path) {
+  const std::string format = layer.is_object() ? Word(layer["format"]) : Word(layer);
+  if (format == "float8_e4m3fn" || format == "float8_e5m2") return;
+  FailUnsupported(path,
+                  fmt::format("layer {} has the ComfyUI format {}", Quoted(name), Quoted(format)));
+}
+
+}  // namespace
+
+std::optional<Weight> RecogniseFbgemm(const StoredPtr& tensor, const Context& context) {
+  const Dims& shape = tensor->shape;
+  if (context.config().method != "fbgemm_fp8" || !IsFp8(tensor->dtype) || shape.size() < 2) {
+    return std::nullopt;
+  }
+  Description weight{.shape = shape,
+                     .codes = {tensor},
+                     .scales = context.Require(*tensor, tensor->name, "_scale"),
+                     .block = BlockFor(shape, kPerChannel)};
+  Dims expected = weight.grid();
+  if (shape.size() == 3) {
+    // Llama 4's experts are [experts, in, out], though one scale is stored as [experts, out, 1].
+    weight.block = BlockFor(shape, {kWhole, 1});
+    expected = weight.grid();
+    if (weight.scales->shape != expected) std::swap(expected[1], expected[2]);
+  }
+  context.Expect(*weight.scales, expected);
+  return MakeWeight(tensor->name, "fbgemm fp8 per channel", std::move(weight));
+}
+
+void CheckComfy(const formats::Catalog& catalog) {
+  const auto text = catalog.metadata.find(kComfyMetadataKey);
+  if (text == catalog.metadata.end()) return;
+  const Json json = Json::Parse(text->second, catalog.path + " (its _quantization_metadata)");
+  for (const Json::Member& layer : json["layers"].members()) {
+    CheckComfyFormat(layer.value, layer.key, catalog.path);
+  }
+}
+
+std::optional<Weight> RecogniseComfy(const StoredPtr& tensor, const Context& context) {
+  const auto module = WithoutSuffix(tensor->name, ".weight");
+  if (!module || ElementSize(tensor->dtype) != 1 || tensor->shape.empty()) return std::nullopt;
+  const StoredPtr note = context.Find(*module, ".comfy_quant");
+  if (note) CheckComfyFormat(context.ReadJson(*note), *module, context.FileOf(*note));
+  if (!IsFp8(tensor->dtype)) return std::nullopt;
+  StoredPtr scale = context.Find(*module, ".scale_weight");
+  if (!scale && (note || context.catalog().metadata.contains(kComfyMetadataKey))) {
+    scale = context.Require(*tensor, *module, ".weight_scale");
+  }
+  if (!scale) return std::nullopt;
+  if (ElementCount(scale->shape) != 1 || !IsScaleType(scale->dtype)) {
+    context.FailMisfit(*scale, "one float");
+  }
+  return MakeWeight(tensor->name, "comfyui fp8 per tensor",
+                    {.shape = tensor->shape,
+                     .codes = {tensor},
+                     .scales = scale,
+                     .block = WholeBlock(tensor->shape),
+                     .scales_rounded_to_output = true},
+                    {note});
+}
+
+}  // namespace tensorhaul::quant

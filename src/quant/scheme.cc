@@ -1,0 +1,171 @@
+#include "quant/scheme.h"
+
+#include <algorithm>
+
+#include "base/dtypes.h"
+#include "base/fail.h"
+#include "kernels/cast.h"
+
+namespace tensorhaul::quant {
+
+using formats::StoredPtr;
+using formats::StoredTensor;
+
+Context::Context(const formats::Catalog& catalog, const Config& config,
+                 const RecogniseOptions& options)
+    : catalog_(catalog), config_(config), options_(options) {
+  by_name_.reserve(catalog.tensors.size());
+  for (const StoredPtr& tensor : catalog.tensors) by_name_.emplace(tensor->name, &tensor);
+}
+
+StoredPtr Context::Find(std::string_view base, std::string_view suffix) const {
+  std::string name;
+  name.reserve(base.size() + suffix.size());
+  const auto found = by_name_.find(name.append(base).append(suffix));
+  return found == by_name_.end() ? nullptr : *found->second;
+}
+
+const std::string& Context::FileOf(const StoredTensor& tensor) const {
+  return tensor.file(catalog_.path);
+}
+
+StoredPtr Context::Require(const StoredTensor& codes, std::string_view base,
+                           std::string_view suffix) const {
+  if (StoredPtr found = Find(base, suffix)) return found;
+  Fail(ErrorKind::kCorrupt, FileOf(codes), "tensor {} holds {} codes, but {} is missing; {}",
+       Quoted(codes.name), DTypeName(codes.dtype), Quoted(std::string(base).append(suffix)),
+       kAsStored);
+}
+
+void Context::Expect(const StoredTensor& tensor, const Dims& shape,
+                     std::optional<DType> dtype) const {
+  if (tensor.shape == shape && (dtype ? tensor.dtype == dtype : IsScaleType(tensor.dtype))) return;
+  FailMisfit(tensor, fmt::format("{} of shape {}", dtype ? DTypeName(*dtype) : "a float tensor",
+                                 FormatDims(shape)));
+}
+
+void Context::FailMisfit(const StoredTensor& tensor, std::string_view needed) const {
+  Fail(ErrorKind::kCorrupt, FileOf(tensor),
+       "tensor {} is {} of shape {}, but its weight needs {}; {}", Quoted(tensor.name),
+       DTypeName(tensor.dtype), FormatDims(tensor.shape), needed, kAsStored);
+}
+
+std::string Context::ReadVector(const StoredTensor& tensor) const {
+  constexpr int64_t kMostBytes = 1 << 16;
+  if (tensor.shape.size() > 1 || tensor.size_bytes() > kMostBytes || !tensor.unreadable.empty()) {
+    FailMisfit(tensor, "a readable vector of at most 64 KiB");
+  }
+  const int64_t width = ElementSize(tensor.dtype);
+  std::string bytes(tensor.size_bytes(), '\0');
+  for (const formats::Chunk& listed : tensor.chunks) {
+    const formats::Chunk& chunk = listed.Located();
+    const int64_t count = ElementCount(chunk.box.shape);
+    const int64_t stride = tensor.shape.empty() ? 1 : chunk.strides[0];
+    const int64_t run = stride == 1 ? count : 1;
+    auto* const out = reinterpret_cast<std::byte*>(bytes.data()) +
+                      (tensor.shape.empty() ? 0 : chunk.box.origin[0] * width);
+    for (int64_t i = 0; i < count; i += run) {
+      chunk.source->ReadAt(chunk.offset + (i * stride * width),
+                           std::span(out + (i * width), run * width));
+    }
+    if (chunk.fixups.swap_bytes) kernels::SwapBytes(tensor.dtype, out, count);
+    if (chunk.fixups.negate) kernels::Negate(tensor.dtype, out, count);
+  }
+  return bytes;
+}
+
+Dims Context::ReadIntegers(const StoredTensor& tensor) const {
+  if (tensor.dtype < DType::kU8 || tensor.dtype > DType::kI64) FailMisfit(tensor, "integers");
+  const std::string bytes = ReadVector(tensor);
+  Dims values(ElementCount(tensor.shape));
+  if (!values.empty() &&
+      !kernels::Cast(tensor.dtype, reinterpret_cast<const std::byte*>(bytes.data()), DType::kI64,
+                     reinterpret_cast<std::byte*>(values.data()), std::ssize(values))) {
+    FailMisfit(tensor, "smaller integers");
+  }
+  return values;
+}
+
+Json Context::ReadJson(const StoredTensor& tensor) const {
+  if (tensor.dtype != DType::kU8) FailMisfit(tensor, "JSON text as uint8");
+  return Json::Parse(ReadVector(tensor),
+                     fmt::format("{} (tensor {})", FileOf(tensor), Quoted(tensor.name)));
+}
+
+Dims Context::Unpacked(const StoredTensor& codes, size_t axis, int64_t per_element) const {
+  if (!CheckedByteCount(codes.shape, 8 * per_element)) FailMisfit(codes, "a smaller shape");
+  Dims shape = codes.shape;
+  shape[axis] *= per_element;
+  return shape;
+}
+
+void FailUnsupported(const std::string& path, const std::string& what) {
+  Fail(ErrorKind::kUnsupported, path, "{}, which tensorhaul cannot dequantize; {}", what,
+       kAsStored);
+}
+
+bool IsScaleType(DType dtype) { return IsWideFloat(dtype) && dtype != DType::kF64; }
+
+Dims BlockFor(const Dims& shape, const Block& block) {
+  Dims sizes(shape.size(), 1);
+  const size_t matrix = std::min<size_t>(shape.size(), 2);
+  for (size_t back = 1; back <= matrix; ++back) {
+    const int64_t size = block.end()[-back];
+    sizes.end()[-back] = size == kWhole ? std::max<int64_t>(shape.end()[-back], 1) : size;
+  }
+  return sizes;
+}
+
+Dims GridFor(const Dims& shape, const Block& block) {
+  Dims grid = BlockFor(shape, block);
+  for (size_t d = 0; d < grid.size(); ++d) grid[d] = CeilDiv(shape[d], grid[d]);
+  return grid;
+}
+
+Dims WholeBlock(const Dims& shape) {
+  Dims block = shape;
+  for (int64_t& size : block) size = std::max<int64_t>(size, 1);
+  return block;
+}
+
+std::string BlockName(const Block& block) {
+  if (block == kPerTensor) return "per tensor";
+  if (block == kPerChannel) return "per channel";
+  if (block[0] == 1) return fmt::format("group {}", block[1]);
+  return fmt::format("block {}x{}", block[0], block[1]);
+}
+
+Fields Nibbles(StoredPtr tensor, const CodeTable& table) {
+  Fields codes(std::move(tensor), Fields::Packing::kAlongRows, {.bits = 4});
+  codes.table = &table;
+  return codes;
+}
+
+void SetGroupIndex(Description& weight, StoredPtr index, size_t axis, const Context& context) {
+  if (weight.shape.size() != 2) context.FailMisfit(*index, "to be a matrix to have one");
+  context.Expect(*index, {weight.shape[axis]},
+                 index->dtype == DType::kI64 ? DType::kI64 : DType::kI32);
+  if (weight.grid()[axis] > kMaxIndexedGroups) {
+    FailUnsupported(context.FileOf(*index), fmt::format("tensor {} indexes more than {} groups",
+                                                        Quoted(index->name), kMaxIndexedGroups));
+  }
+  weight.group_index = std::move(index);
+  weight.group_axis = axis;
+}
+
+Weight MakeWeight(std::string name, std::string scheme, Description description,
+                  std::initializer_list<StoredPtr> others) {
+  std::vector<StoredPtr> stored = {description.codes.tensor, description.scales,
+                                   description.zeros.tensor, description.group_index,
+                                   description.global_scale};
+  if (const auto& nested = description.nested) {
+    stored.insert(stored.end(), {nested->table, nested->scales});
+  }
+  stored.insert(stored.end(), others);
+  std::erase(stored, nullptr);
+  description.others = others;
+  return {std::move(name), std::move(scheme),
+          std::make_shared<const Description>(std::move(description)), false, std::move(stored)};
+}
+
+}  // namespace tensorhaul::quant
