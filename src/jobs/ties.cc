@@ -40,9 +40,9 @@ struct Span {
 };
 
 void AddViews(std::vector<Span>& spans, std::map<std::string, Alias>& aliases) {
-  std::ranges::stable_sort(spans, [](const Span& a, const Span& b) {
-    return std::tie(a.space, a.start, b.end, a.is_strided) <
-           std::tie(b.space, b.start, a.end, b.is_strided);
+  std::ranges::sort(spans, [](const Span& a, const Span& b) {
+    return std::tie(a.space, a.start, b.end, a.is_strided, a.tensor) <
+           std::tie(b.space, b.start, a.end, b.is_strided, b.tensor);
   });
   const Span* base = nullptr;
   for (const Span& span : spans) {

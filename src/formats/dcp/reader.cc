@@ -186,7 +186,8 @@ class Assembler {
       auto origin = (*chunk)["offsets"].AsDims();
       auto shape = (*chunk)["sizes"].AsDims();
       // Each chunk takes dozens of bytes, unless the pickle uses one list of them over and over.
-      if (!origin || !shape || (budget_ -= 8) < 0) {
+      budget_ -= 8;
+      if (!origin || !shape || budget_ < 0) {
         Fail(ErrorKind::kCorrupt, metadata.path(), "tensor {} has a malformed chunk",
              Quoted(entry.name));
       }

@@ -21,13 +21,13 @@ class Machine {
       : bytes_(bytes), path_(path), copy_budget_((2 * std::ssize(bytes)) + 65536) {}
 
   Document Run() {
-    if (static_cast<Op>(Number(1)) != Op::kProto) {
+    if (NextOp() != Op::kProto) {
       Fail(ErrorKind::kUnsupported, path_, "not a pickle of protocol 2 to 5");
     }
     if (const uint64_t protocol = Number(1); protocol < 2 || protocol > 5) {
       Fail(ErrorKind::kUnsupported, path_, "pickle protocol {} is not read; 2 to 5 are", protocol);
     }
-    for (Op op{}; (op = static_cast<Op>(Number(1))) != Op::kStop;) {
+    for (Op op = NextOp(); op != Op::kStop; op = NextOp()) {
       if (Node* scalar = Scalar(op)) {
         stack_.push_back(scalar);
       } else if (!Container(op) && !Object(op) && !Control(op)) {
@@ -55,6 +55,7 @@ class Machine {
     return bytes_.substr(at_ - count, count);
   }
   uint64_t Number(int width) { return formats::ReadLittle(Take(width)); }
+  Op NextOp() { return static_cast<Op>(Number(1)); }
   std::string_view Line() {
     const size_t end = bytes_.find('\n', at_);
     if (end == std::string_view::npos) Truncated();

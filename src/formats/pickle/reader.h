@@ -84,6 +84,7 @@ class Document {
   // Throws kTruncated if it ends early, and kCorrupt or kUnsupported otherwise, naming `path`.
   static Document Parse(std::string_view bytes, std::string_view path);
 
+  // NOLINTNEXTLINE(performance-noexcept-move-constructor): moving a deque allocates.
   Document(Document&&) = default;
   Document& operator=(Document&&) = default;
 

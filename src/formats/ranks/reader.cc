@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <charconv>
+#include <cmath>
 #include <map>
 
 #include "base/fail.h"
@@ -14,7 +15,7 @@ namespace tensorhaul::formats::ranks {
 namespace {
 
 bool SameValues(const Value& a, const Value& b) {
-  const bool same_real = a.real == b.real || (a.real != a.real && b.real != b.real);
+  const bool same_real = a.real == b.real || (std::isnan(a.real) && std::isnan(b.real));
   return a.kind == b.kind && a.integer == b.integer && same_real && a.text == b.text &&
          std::ranges::equal(a.items, b.items, SameValues);
 }
