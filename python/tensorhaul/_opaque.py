@@ -47,6 +47,9 @@ class Opaque:
 
 def _attributes(kind: type) -> Callable[[Opaque], Any]:
     def make(saved: Opaque) -> Any:
+        # update() would walk any iterable, and a few bytes make a range of any length.
+        if not isinstance(saved.state, dict | None):
+            raise TypeError
         made = kind()
         vars(made).update(saved.state or {})
         return made
@@ -97,6 +100,8 @@ def _array(data: Any, dtype: Any, shape: Any, order: Any) -> Any:
     import numpy as np
 
     if not isinstance(dtype, np.dtype) or not isinstance(data, bytes | bytearray):
+        raise TypeError
+    if type(shape) is not tuple or any(type(size) is not int for size in shape):
         raise TypeError
     return np.frombuffer(data, dtype).reshape(shape, order=order).copy(order=order)
 

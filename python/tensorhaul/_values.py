@@ -6,6 +6,7 @@ In a description None, bool, int, float, str and bytes stand for themselves. All
 from __future__ import annotations
 
 import copyreg
+import functools
 import sys
 import types
 from collections import OrderedDict
@@ -18,6 +19,8 @@ from ._opaque import Opaque, revive
 
 _SCALARS = (type(None), bool, int, float, str, bytes)
 _SEQUENCES: dict[type, str] = {list: "list", tuple: "tuple", set: "set"}
+# No module has a name for these types.
+_SINGLETONS = {type(value): value for value in (None, NotImplemented, ...)}
 
 
 class Node(NamedTuple):
@@ -103,12 +106,12 @@ def _pairs(items: list[Any]) -> list[tuple[Any, Any]]:
 
 
 class _Describer:
-    """Describes values. Those that `is_tensor` picks go into `tensors`, with their paths."""
+    """Describes values. Tensors go into `tensors`, with their paths."""
 
-    def __init__(self, is_tensor: Callable[[Any], bool]) -> None:
+    def __init__(self, arrays_are_tensors: bool) -> None:
         self.tensors: list[tuple[str, Any]] = []
         self.path: list[Any] = []
-        self._is_tensor = is_tensor
+        self._arrays_are_tensors = arrays_are_tensors
         self._enclosing: list[int] = []
 
     def describe(self, value: Any) -> Any:
@@ -130,7 +133,7 @@ class _Describer:
         return items
 
     def _composite(self, value: Any) -> Node:
-        if self._is_tensor(value):
+        if _frameworks.is_torch(value) or (self._arrays_are_tensors and _is_numeric_array(value)):
             return self._leaf(value)
         if type(value) in _SEQUENCES:
             return Node(_SEQUENCES[type(value)], self._flat(enumerate(value))[1::2])
@@ -140,9 +143,9 @@ class _Describer:
             )
         if type(value) is dict or (isinstance(value, Mapping) and not isinstance(value, dict)):
             return Node("dict", self._flat(value.items()))
-        if isinstance(value, type | types.FunctionType) or (
-            isinstance(value, types.BuiltinFunctionType) and value.__module__
-        ):
+        if isinstance(value, type) and value in _SINGLETONS:
+            return self._composite(Opaque("builtins:type", (_SINGLETONS[value],)))
+        if isinstance(value, type | types.FunctionType):
             return _global(value, value.__qualname__)
         saved = value if isinstance(value, Opaque) else _reduce(value)
         if isinstance(saved, str):
@@ -150,8 +153,13 @@ class _Describer:
         if saved.args is None:
             return Node("global", [], str(saved.maker))
         maker = Opaque(saved.maker) if isinstance(saved.maker, str) else saved.maker
-        parts = (maker, saved.args, saved.state, saved.appended, saved.entries)
-        return Node("instance" if saved.is_instance else "call", [self.describe(p) for p in parts])
+        # A live object expects its arrays back as arrays. What a container holds is the user's.
+        outside = self._arrays_are_tensors
+        self._arrays_are_tensors = outside and saved is value
+        parts = [self.describe(part) for part in (maker, saved.args, saved.state)]
+        self._arrays_are_tensors = outside
+        parts += [self.describe(saved.appended), self.describe(saved.entries)]
+        return Node("instance" if saved.is_instance else "call", parts)
 
     def _leaf(self, tensor: Any) -> Node:
         name = str(len(self.tensors))
@@ -167,16 +175,20 @@ class _Describer:
         )
 
 
-def describe_tree(tree: Any) -> tuple[Any, list[tuple[str, Any]]]:
+def describe_tree(
+    tree: Any, *, arrays_are_tensors: bool = False
+) -> tuple[Any, list[tuple[str, Any]]]:
     """The description, and the tensors that it names by their positions, each with its path.
 
-    NumPy arrays count as tensors, unless there are torch tensors too.
+    NumPy arrays of numbers count as tensors, outside the state of pickled objects. Beside torch
+    tensors they do so only if `arrays_are_tensors`.
     """
     try:
-        describer = _Describer(_frameworks.is_array)
+        describer = _Describer(arrays_are_tensors=True)
         described = describer.describe(tree)
-        if len({_frameworks.is_torch(leaf) for _, leaf in describer.tensors}) > 1:
-            describer = _Describer(_frameworks.is_torch)
+        mixed = len({_frameworks.is_torch(leaf) for _, leaf in describer.tensors}) > 1
+        if mixed and not arrays_are_tensors:
+            describer = _Describer(arrays_are_tensors=False)
             described = describer.describe(tree)
     except RecursionError:
         raise UnsupportedError("the values nest too deeply to be saved") from None
@@ -185,10 +197,26 @@ def describe_tree(tree: Any) -> tuple[Any, list[tuple[str, Any]]]:
     return described, describer.tensors
 
 
+def _is_numeric_array(value: Any) -> bool:
+    """Whether this is a NumPy array of a dtype that the formats hold."""
+    if not _frameworks.is_array(value):
+        return False
+    dtype = value.dtype
+    if dtype.kind in "OSUMm" or dtype.name in ("float128", "complex256"):
+        return False
+    return _frameworks.named("numpy").dtype(dtype.name) is not None
+
+
 def _global(value: Any, name: str) -> Node:
-    if "<" in name:
-        raise TypeError(f"cannot save {value!r}, which has no importable name")
-    return Node("global", [], f"{getattr(value, '__module__', type(value).__module__)}:{name}")
+    """Names a class, function or constant, if the name leads back to it."""
+    own = getattr(value, "__module__", None)
+    for module in [own] if own else [type(value).__module__, *sys.modules]:
+        try:
+            if functools.reduce(getattr, name.split("."), sys.modules[module]) is value:
+                return Node("global", [], f"{module}:{name}")
+        except (AttributeError, KeyError, ImportError):
+            continue
+    raise TypeError(f"cannot save {value!r}, which has no importable name")
 
 
 def _reduce(value: Any) -> Opaque | str:

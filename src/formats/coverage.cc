@@ -1,6 +1,8 @@
 #include "formats/coverage.h"
 
 #include <algorithm>
+#include <array>
+#include <cstring>
 #include <numeric>
 #include <random>
 #include <utility>
@@ -14,20 +16,24 @@ namespace {
 __extension__ using Wide = unsigned __int128;
 constexpr uint64_t kPrime = (uint64_t{1} << 61) - 1;
 
-// A value for each cut of each dimension that no file can foresee.
-uint64_t CutValue(size_t dimension, int64_t position) {
+// A value for these words that no file can foresee.
+uint64_t Scramble(std::initializer_list<uint64_t> words) {
   static const uint64_t seed = [] {
     std::random_device random;
     return (uint64_t{random()} << 32) | random();
   }();
   uint64_t x = seed;
-  for (const uint64_t word : {uint64_t{dimension}, static_cast<uint64_t>(position)}) {
+  for (const uint64_t word : words) {
     x += word;
     x = (x ^ (x >> 30)) * 0xBF58476D1CE4E5B9;
     x = (x ^ (x >> 27)) * 0x94D049BB133111EB;
     x ^= x >> 31;
   }
-  return x % kPrime;
+  return x;
+}
+
+uint64_t CutValue(size_t dimension, int64_t position) {
+  return Scramble({uint64_t{dimension}, static_cast<uint64_t>(position)}) % kPrime;
 }
 
 // The box's volume, with each axis stretched at random. These add up to the tensor's own if the
@@ -53,30 +59,77 @@ bool LiesWithin(const Box& box, const Dims& shape) {
   return true;
 }
 
-// False if two chunks of one box are known to differ. Only chunks that fill their bytes, in one
-// order, can be compared here.
-bool MayBeEqual(const Chunk& a, const Chunk& b, int64_t element_size) {
-  const int64_t extent = StridedExtent(a.box.shape, a.strides);
-  const bool one_order = a.strides == b.strides ||
-                         (IsRowMajor(a.box.shape, a.strides) && IsRowMajor(b.box.shape, b.strides));
-  if (!one_order || a.fixups != b.fixups || extent > ElementCount(a.box.shape)) return true;
-  if (a.record && b.record && a.record->crc32 == b.record->crc32 &&
-      a.record->size == b.record->size &&
-      a.offset - a.record->offset == b.offset - b.record->offset) {
-    return true;
+// A sum over the chunk's elements within `shape`, each scrambled with its row-major position. The
+// order of a sum is free, so the file is read front to back, whatever the strides.
+uint64_t Fingerprint(const Chunk& chunk, const Dims& shape, int64_t width) {
+  constexpr int64_t kWindowBytes = 16 << 10;
+  std::vector<size_t> order(shape.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, [&](size_t a, size_t b) { return chunk.strides[a] > chunk.strides[b]; });
+  const auto ordered = [&](const Dims& dims) {
+    Dims result;
+    for (const size_t d : order) result.push_back(dims[d]);
+    return result;
+  };
+  const Dims sizes = ordered(shape);
+  const Dims strides = ordered(chunk.strides);
+  const Dims positions = ordered(RowMajorStrides(shape));
+  const int64_t end = StridedExtent(sizes, strides) * width;
+  std::string window;
+  int64_t start = 0;
+  uint64_t sum = 0;
+  Dims index(sizes.size(), 0);
+  do {
+    const int64_t at = Dot(index, strides) * width;
+    if (at < start || at + width > start + std::ssize(window)) {
+      start = at;
+      window = chunk.source->ReadString(chunk.offset + at, std::min(kWindowBytes, end - at));
+    }
+    std::array<uint64_t, 2> bits{};  // No element is wider.
+    std::memcpy(bits.data(), window.data() + (at - start), width);
+    sum += Scramble({static_cast<uint64_t>(Dot(index, positions)), bits[0], bits[1]});
+  } while (Advance(index, sizes));
+  return sum;
+}
+
+// Whether two chunks of one box hold the same values; nothing if that cannot be told.
+std::optional<bool> AreEqual(const Chunk& a, const Chunk& b, int64_t width) {
+  if (a.fixups != b.fixups) return std::nullopt;
+  Dims shape = a.box.shape;
+  for (size_t d = 0; d < shape.size(); ++d) {
+    if (a.strides[d] == 0 && b.strides[d] == 0) shape[d] = 1;
   }
-  const int64_t size = extent * element_size;
-  return zip::SameBytes({a.source, a.offset, size}, {b.source, b.offset, size});
+  const int64_t count = ElementCount(shape);
+  const int64_t extent = std::max(StridedExtent(shape, a.strides), StridedExtent(shape, b.strides));
+  const bool row_major = IsRowMajor(shape, a.strides) && IsRowMajor(shape, b.strides);
+  if (row_major || a.strides == b.strides) {
+    if (a.record && b.record && a.record->crc32 == b.record->crc32 &&
+        a.record->size == b.record->size &&
+        a.offset - a.record->offset == b.offset - b.record->offset) {
+      return true;
+    }
+    const int64_t size = extent * width;
+    if (extent <= count && zip::SameBytes({a.source, a.offset, size}, {b.source, b.offset, size})) {
+      return true;
+    }
+    if (row_major) return false;
+  }
+  // Views that overlap themselves can have any number of elements in a few bytes.
+  constexpr int64_t kMaxOverlap = 64;
+  if (count / kMaxOverlap > extent) return std::nullopt;
+  return Fingerprint(a, shape, width) == Fingerprint(b, shape, width);
 }
 
 // Why the copies of one piece cannot be read, or nothing.
 std::string Conflict(const std::vector<Chunk>& copies, int64_t element_size) {
   const Chunk& first = copies[0].Located();
   for (size_t i = 1; i < copies.size(); ++i) {
-    if (MayBeEqual(first, copies[i].Located(), element_size)) continue;
-    return fmt::format("{} and {} overlap at {}, and hold different values there",
+    const std::optional<bool> equal = AreEqual(first, copies[i].Located(), element_size);
+    if (equal.value_or(false)) continue;
+    return fmt::format("{} and {} overlap at {}, and hold {} there",
                        Quoted(copies[0].source->name()), Quoted(copies[i].source->name()),
-                       FormatDims(first.box.origin));
+                       FormatDims(first.box.origin),
+                       equal.has_value() ? "different values" : "views that cannot be compared");
   }
   return {};
 }

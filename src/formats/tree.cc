@@ -1,6 +1,7 @@
 #include "formats/tree.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <unordered_set>
 
@@ -177,10 +178,30 @@ void CollectPlain(const Value& value, const std::string& path, std::vector<std::
   }
 }
 
+// "a" and "a.b" for "a.b.c".
+std::vector<std::string> Ancestors(const std::string& path) {
+  std::vector<std::string> ancestors;
+  for (size_t dot = path.find('.'); dot != std::string::npos; dot = path.find('.', dot + 1)) {
+    ancestors.push_back(path.substr(0, dot));
+  }
+  return ancestors;
+}
+
+std::string FloatName(double value) {
+  if (std::isnan(value)) return "nan";
+  const std::string text = fmt::format("{}", value);
+  return text.find_first_not_of("-0123456789") == std::string::npos ? text + ".0" : text;
+}
+
 }  // namespace
 
 std::string JoinPath(std::string_view path, std::string_view name) {
   return path.empty() ? std::string(name) : fmt::format("{}.{}", path, name);
+}
+
+bool HasSpelling(const Value& key) {
+  return key.kind == Kind::kString || key.kind == Kind::kInt || key.kind == Kind::kFloat ||
+         key.kind == Kind::kBool || key.kind == Kind::kNone;
 }
 
 std::string KeyName(const Value& key, size_t position) {
@@ -189,12 +210,14 @@ std::string KeyName(const Value& key, size_t position) {
       return key.text;
     case Kind::kInt:
       return std::to_string(key.integer);
+    case Kind::kFloat:
+      return FloatName(key.real);
     case Kind::kBool:
       return key.integer != 0 ? "True" : "False";
     case Kind::kNone:
       return "None";
     default:
-      return std::to_string(position);
+      return fmt::format("#{}", position);
   }
 }
 
@@ -263,6 +286,30 @@ void KeepTensors(Value& tree, std::span<const std::string> names) {
     AddTensors(tree, missing);
   }
   if (Pruner(names).Prune(tree) && !tree.is_dict()) tree = Value::Dict();
+}
+
+void WarnOfStrandedValues(Value& tree, std::span<const std::string> names,
+                          std::vector<std::string>& warnings) {
+  if (!HoldsTensor(tree) || Missing(tree, names).empty()) return;
+  std::vector<std::string> plain = PathsOfPlainValues(tree);
+  if (tree.is_dict()) {
+    std::unordered_set<std::string> vacated;
+    VisitTensors(tree, "", [&](Value&, const std::string& path) {
+      for (std::string& above : Ancestors(path)) vacated.insert(std::move(above));
+    });
+    for (const std::string& name : names) {
+      for (const std::string& above : Ancestors(name)) vacated.erase(above);
+    }
+    std::erase_if(plain, [&](const std::string& path) {
+      return std::ranges::none_of(
+          Ancestors(path), [&](const std::string& above) { return vacated.contains(above); });
+    });
+  }
+  if (plain.empty()) return;
+  warnings.push_back(
+      (tree.is_dict() ? "only tensors are renamed, so these values stay behind at their old paths: "
+                      : "the new names need a dict at the root, so these values are left out: ") +
+      QuotedList(plain));
 }
 
 std::vector<std::string> PathsOfPlainValues(const Value& tree) {

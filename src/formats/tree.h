@@ -18,7 +18,10 @@ inline constexpr size_t kMaxNameBytes = 4096;
 // "a.b", or just the name under an empty path.
 std::string JoinPath(std::string_view path, std::string_view name);
 
-// A dict key as Python's str() shows it, for strings, integers, Booleans and None; else `position`.
+// Whether a dict key is a string, a number, a Boolean or None.
+bool HasSpelling(const Value& key);
+
+// A dict key as Python's str() shows it; "#position" for one that has no spelling.
 std::string KeyName(const Value& key, size_t position);
 
 // Calls `visit` with each tensor and its dotted path below `path`. A module's own dicts are left
@@ -50,6 +53,11 @@ Value SelectSubtree(const Value& tree, const std::string& path);
 // Changes `tree` so that it holds exactly these tensors. Others are removed, along with the dicts
 // that this empties; new ones go into the deepest dict whose path they continue.
 void KeepTensors(Value& tree, std::span<const std::string> names);
+
+// Call before KeepTensors: warns of the other values that it will drop, or leave behind, to give
+// tensors new names.
+void WarnOfStrandedValues(Value& tree, std::span<const std::string> names,
+                          std::vector<std::string>& warnings);
 
 // The paths of the largest parts of `tree` that hold something, but no tensor.
 std::vector<std::string> PathsOfPlainValues(const Value& tree);

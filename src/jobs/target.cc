@@ -140,13 +140,14 @@ formats::Layout Target::LayOutTree(Contents& contents, std::span<const formats::
                                    std::vector<std::string>& warnings) const {
   std::vector<std::string> names;
   for (const formats::TensorSpec& spec : specs) names.push_back(spec.name);
+  formats::WarnOfStrandedValues(contents.tree, names, warnings);
   formats::KeepTensors(contents.tree, names);
   const formats::torch::SpecIndex index = IndexSpecs(specs, contents.tie_keys);
   // It says that a safetensors file is for torch, which here goes without saying.
   contents.metadata.erase("format");
   if (format_ == Format::kDcp) {
     return formats::dcp::LayOutFolder(contents.tree, specs, index, contents.metadata,
-                                      contents.max_shard_size);
+                                      contents.max_shard_size, warnings);
   }
   if (const auto globals = formats::torch::GlobalsBeyondWeightsOnly(contents.tree);
       !globals.empty()) {

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <unordered_map>
 #include <unordered_set>
 
 #include "base/fail.h"
@@ -17,6 +18,25 @@ namespace {
 using formats::StoredTensor;
 using views::LogicalTensor;
 
+// Cuts the dimensions of an expanded tensor, which only repeat its elements, to size one. Returns
+// how many elements each remaining one stands for.
+int64_t Collapse(LogicalTensor& tensor) {
+  if (tensor.role != LogicalTensor::Role::kPlain || tensor.stored.size() != 1 ||
+      tensor.stored[0]->chunks.size() != 1) {
+    return 1;
+  }
+  const formats::Chunk& whole = tensor.stored[0]->chunks[0].Located();
+  if (std::ranges::count(whole.strides, 0) == 0) return 1;
+  formats::Chunk chunk = whole;
+  for (size_t d = 0; d < chunk.strides.size(); ++d) {
+    if (chunk.strides[d] == 0) chunk.box.shape[d] = 1;
+  }
+  const int64_t repeats = ElementCount(whole.box.shape) / ElementCount(chunk.box.shape);
+  tensor = LogicalTensor::Of(std::make_shared<const StoredTensor>(
+      StoredTensor{tensor.name, tensor.stored[0]->dtype, chunk.box.shape, {chunk}}));
+  return repeats;
+}
+
 class Verification {
  public:
   explicit Verification(const JobOptions& job) : job_(job) {}
@@ -28,13 +48,14 @@ class Verification {
     const auto& problem = source->quantization.problem;
     if (problem)
       (source->unsupported() ? result_.warnings : result_.problems).push_back(problem->what());
-    const std::vector<LogicalTensor> tensors = problem ? source->AsStored() : source->Dequantized();
+    std::vector<LogicalTensor> tensors = problem ? source->AsStored() : source->Dequantized();
     result_.tensors = std::ssize(tensors);
     for (const formats::StoredPtr& stored : source->catalog.tensors) Survey(*stored);
-    for (const LogicalTensor& tensor : tensors) {
+    for (LogicalTensor& tensor : tensors) {
       const auto is_unsound = [&](const auto& stored) { return unsound_.contains(stored.get()); };
-      if (std::ranges::none_of(tensor.stored, is_unsound))
-        groups_.push_back({{&tensor, tensor.dtype}});
+      if (std::ranges::any_of(tensor.stored, is_unsound)) continue;
+      repeats_[&tensor] = Collapse(tensor);
+      groups_.push_back({{&tensor, tensor.dtype}});
     }
     // One pass does for a sound checkpoint. It stops at the first damage, so then each part is
     // read by itself, to list all of it.
@@ -97,13 +118,15 @@ class Verification {
       nans[g] += kernels::CountNans(groups[g][0].dtype, runs[0]);
     });
     for (size_t g = 0; g < groups.size(); ++g) {
-      if (nans[g] > 0) result_.nans.push_back({groups[g][0].tensor->name, nans[g]});
+      const LogicalTensor* tensor = groups[g][0].tensor;
+      if (nans[g] > 0) result_.nans.push_back({tensor->name, nans[g] * repeats_.at(tensor)});
     }
   }
 
   const JobOptions& job_;
   VerifyResult result_;
   std::vector<exec::Readings> groups_;
+  std::unordered_map<const LogicalTensor*, int64_t> repeats_;
   std::vector<StoredTensor> records_;  // Each has one chunk for each record.
   std::unordered_set<const formats::Record*> seen_;
   std::unordered_set<const StoredTensor*> unsound_;

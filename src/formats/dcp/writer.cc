@@ -38,18 +38,36 @@ bool IsEntered(const Value& value) {
 
 class Flattener {
  public:
-  std::vector<Item> Run(const Value& tree) {
+  std::vector<Item> Run(const Value& tree, std::vector<std::string>& warnings) {
     if (EntriesOf(tree) != nullptr || tree.kind == Kind::kList || tree.kind == Kind::kTuple) {
       Enter(tree, "");
     } else {
       Visit(tree, "", Value::String(tree.kind == Kind::kTensor ? tree.text : "value"));
     }
+    if (!respelled_.empty()) {
+      warnings.push_back("DCP holds only string keys, so the keys of these dicts become strings: " +
+                         QuotedList(respelled_));
+    }
     return std::move(items_);
   }
 
  private:
+  void CheckKeys(const std::vector<Value>& entries, const std::string& dict) {
+    bool all_strings = true;
+    for (size_t i = 0; i < entries.size(); i += 2) {
+      if (!HasSpelling(entries[i])) {
+        Fail(ErrorKind::kUnsupported, "",
+             "DCP cannot hold key #{} of {}, which is no string, plain number, Boolean or None",
+             i / 2, Quoted(dict));
+      }
+      all_strings = all_strings && entries[i].kind == Kind::kString;
+    }
+    if (!all_strings) respelled_.push_back(dict);
+  }
+
   void Enter(const Value& value, const std::string& name) {
     if (const auto* entries = EntriesOf(value)) {
+      CheckKeys(*entries, path_.empty() ? "the saved object" : name);
       for (size_t i = 0; i < entries->size(); i += 2) {
         Visit((*entries)[i + 1], name, Value::String(KeyName((*entries)[i], i / 2)));
       }
@@ -77,6 +95,7 @@ class Flattener {
   std::vector<Item> items_;
   std::vector<Value> path_;
   std::unordered_set<std::string> names_;
+  std::vector<std::string> respelled_;  // The dicts with keys that are no strings.
 };
 
 std::string DataFileName(size_t number) { return fmt::format("__0_{}.distcp", number); }
@@ -172,8 +191,9 @@ class MetadataWriter {
 
 Layout LayOutFolder(const Value& tree, std::span<const TensorSpec> specs,
                     const torch::SpecIndex& index,
-                    const std::map<std::string, std::string>& metadata, int64_t max_file_size) {
-  std::vector<Item> items = Flattener().Run(tree);
+                    const std::map<std::string, std::string>& metadata, int64_t max_file_size,
+                    std::vector<std::string>& warnings) {
+  std::vector<Item> items = Flattener().Run(tree, warnings);
   Layout layout;
   zip::FileWriter file;
   std::unordered_map<const TensorSpec*, Place> written;  // Tied tensors share an item.

@@ -8,6 +8,7 @@ namespace tensorhaul::formats::dcp {
 // A new data file starts where one would grow past `max_file_size`.
 Layout LayOutFolder(const Value& tree, std::span<const TensorSpec> specs,
                     const torch::SpecIndex& index,
-                    const std::map<std::string, std::string>& metadata, int64_t max_file_size);
+                    const std::map<std::string, std::string>& metadata, int64_t max_file_size,
+                    std::vector<std::string>& warnings);
 
 }  // namespace tensorhaul::formats::dcp

@@ -169,6 +169,15 @@ Storage Container::Embedded(const Node& bytes) {
   Fail(ErrorKind::kCorrupt, path(), "an embedded storage is malformed");
 }
 
+void Container::ChargeInnerTensors(int64_t steps) {
+  constexpr int64_t kFreeSteps = 500'000;
+  inner_steps_ += steps;
+  if (inner_steps_ > kFreeSteps + document().size()) {
+    Fail(ErrorKind::kUnsupported, path(),
+         "the pickle expands to far more than its size, by using its tensors over and over");
+  }
+}
+
 std::optional<Storage> Container::FindStorage(const Node& node) {
   if (node.maker() == "torch.storage:_load_from_bytes") return Embedded(node.arguments().at(0));
   if (node.kind != Node::Kind::kPersistent || !IsStorageId(*node.items[0])) return std::nullopt;

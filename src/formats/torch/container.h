@@ -34,6 +34,9 @@ class Container {
   // The storage that a node of the document stands for, or nothing if it is no storage.
   std::optional<Storage> FindStorage(const pickle::Node& node);
 
+  // Counts work on the tensors inside tensors. Throws once it is out of proportion to the pickle.
+  void ChargeInnerTensors(int64_t steps);
+
  private:
   struct Pickle {
     std::unique_ptr<const std::string> bytes;
@@ -53,6 +56,7 @@ class Container {
   std::optional<zip::Archive> archive_;
   std::string root_;
   bool big_endian_ = false;
+  int64_t inner_steps_ = 0;
   std::unordered_map<std::string, zip::Contents> by_key_;
   std::unordered_map<const pickle::Node*, Storage> embedded_;
 };

@@ -59,12 +59,39 @@ class TreeBuilder {
         break;
     }
     if (const auto outer = std::ranges::find(enclosing_, &node); outer != enclosing_.end()) {
+      for (auto on = outer; on != enclosing_.end(); ++on) {
+        if (*on != nullptr) on_cycle_.try_emplace(*on, Uses{1, on - enclosing_.begin()});
+      }
       return {.kind = Kind::kCycle, .integer = enclosing_.end() - outer};
+    }
+    if (!MayUnfold(node)) {
+      ++omitted_;
+      return {.kind = Kind::kGlobal, .text = std::string(kOmitted)};
     }
     return Within(&node, [&] { return Composite(node); });
   }
 
+  int64_t omitted() const { return omitted_; }
+
  private:
+  struct Uses {
+    int64_t count;
+    int64_t least_depth;
+  };
+
+  // Objects that all refer to each other have a factorial number of paths. So one that lies on a
+  // cycle is unfolded a few times, and after that only nearer to the root than before.
+  bool MayUnfold(const Node& node) {
+    constexpr int64_t kMaxUses = 8;
+    const auto found = on_cycle_.find(&node);
+    if (found == on_cycle_.end()) return true;
+    Uses& uses = found->second;
+    const int64_t depth = std::ssize(enclosing_);
+    if (++uses.count > kMaxUses && depth >= uses.least_depth) return false;
+    uses.least_depth = std::min(uses.least_depth, depth);
+    return true;
+  }
+
   static Value Text(Kind kind, const Node& node) {
     return {.kind = kind, .text = std::string(node.text)};
   }
@@ -172,6 +199,8 @@ class TreeBuilder {
   std::vector<SavedTensor>& tensors_;
   int64_t budget_;
   std::vector<const Node*> enclosing_;
+  std::unordered_map<const Node*, Uses> on_cycle_;
+  int64_t omitted_ = 0;
 };
 
 void RequireWhole(StoredTensor& tensor, const std::string& path) {
@@ -187,7 +216,14 @@ void RequireWhole(StoredTensor& tensor, const std::string& path) {
 
 Saved ReadSaved(Container& container, const std::string& prefix, UniqueNames& names) {
   Saved saved;
-  saved.tree = TreeBuilder(container, saved.tensors).Build(container.document().root());
+  TreeBuilder builder(container, saved.tensors);
+  saved.tree = builder.Build(container.document().root());
+  if (builder.omitted() > 0) {
+    saved.warnings.push_back(fmt::format(
+        "objects refer to each other in too many ways to unfold, so {} repeats of them are "
+        "replaced by {}",
+        builder.omitted(), kOmitted));
+  }
   VisitTensors(saved.tree, prefix, [&](Value& leaf, const std::string& path) {
     leaf.text = names.Claim(path, container.path(), saved.warnings);
     saved.tensors[std::exchange(leaf.integer, 0)].stored.name = leaf.text;

@@ -89,6 +89,8 @@ class Rebuild {
   StoredTensor Inner(const Node& node) {
     auto tensor = FindTensor(container_, node, depth_ + 1);
     if (!tensor) Fail(ErrorKind::kCorrupt, path_, "a tensor is built from something that is none");
+    container_.ChargeInnerTensors(std::ssize(tensor->stored.chunks) +
+                                  std::ssize(tensor->stored.spare_chunks));
     if (tensor->is_shard) {
       tensor->stored.chunks.clear();
       tensor->stored.unreadable = "it is a distributed tensor inside another tensor";
@@ -221,6 +223,8 @@ std::optional<SavedTensor> FindTensor(Container& container, const Node& node, in
   if (depth > kMaxWrappers) {
     Fail(ErrorKind::kCorrupt, container.path(), "a tensor is wrapped too often");
   }
+  // The caller has a budget of its own for the outermost.
+  if (depth > 0) container.ChargeInnerTensors(1);
   if (const auto storage = container.FindStorage(node)) {
     StoredTensor flat{.dtype = storage->dtype,
                       .shape = {storage->contents.bytes.size / ElementSize(storage->dtype)}};

@@ -7,6 +7,9 @@
 
 namespace tensorhaul::formats::torch {
 
+// The global that stands for a value which the reader left out. It cannot be written.
+inline constexpr std::string_view kOmitted = "tensorhaul:omitted";
+
 // A tensor as one file holds it. It has no name yet.
 struct SavedTensor {
   StoredTensor stored{};

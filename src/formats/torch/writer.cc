@@ -1,6 +1,7 @@
 #include "formats/torch/writer.h"
 
 #include <algorithm>
+#include <bit>
 #include <set>
 
 #include "base/dtypes.h"
@@ -8,6 +9,7 @@
 #include "formats/pickle/writer.h"
 #include "formats/torch/container.h"
 #include "formats/torch/storage_classes.h"
+#include "formats/torch/tensors.h"
 
 namespace tensorhaul::formats::torch {
 namespace {
@@ -61,7 +63,7 @@ class TreeWriter {
         out_.Bytes(value.text);
         break;
       case Kind::kGlobal:
-        out_.Global(value.text);
+        Global(value.text);
         break;
       case Kind::kTuple:
         Marked(value.items, Op::kTuple);
@@ -85,13 +87,23 @@ class TreeWriter {
         Object(value);
         break;
       case Kind::kTensor:
-        Tensor(value);
+        value.is_parameter ? Parameter(value) : Tensor(value);
         break;
       case Kind::kCycle:
         Cycle(value.integer);
         break;
     }
     enclosing_.pop_back();
+  }
+
+  void Global(const std::string& name) {
+    if (name == kOmitted) {
+      Fail(ErrorKind::kUnsupported, "",
+           "objects that refer to each other were read only in part ({}), so they cannot be "
+           "written; select the values beside them",
+           kOmitted);
+    }
+    out_.Global(name);
   }
 
   pickle::Writer& Marked(const std::vector<Value>& items, Op op) {
@@ -137,6 +149,29 @@ class TreeWriter {
            "a value refers back to a tuple or a tensor, or to something that is not being saved");
     }
     out_.Recall(enclosing_[at]);
+  }
+
+  // Whether the two would be written alike.
+  bool Same(const Value& a, const Value& b) const {
+    const auto same = [&](const Value& x, const Value& y) { return Same(x, y); };
+    return a.kind == b.kind && a.is_parameter == b.is_parameter &&
+           a.requires_grad == b.requires_grad && a.integer == b.integer &&
+           std::bit_cast<uint64_t>(a.real) == std::bit_cast<uint64_t>(b.real) &&
+           (a.kind == Kind::kTensor ? index_.at(a.text) == index_.at(b.text) : a.text == b.text) &&
+           std::ranges::equal(a.items, b.items, same) &&
+           std::ranges::equal(a.attributes, b.attributes, same);
+  }
+
+  // Modules and optimizers know a parameter by its identity, so its uses must stay one object.
+  void Parameter(const Value& parameter) {
+    const std::pair key(index_.at(parameter.text), parameter.requires_grad);
+    const auto known = parameters_.find(key);
+    if (known != parameters_.end() && Same(*known->second.first, parameter)) {
+      out_.Recall(known->second.second);
+      return;
+    }
+    Tensor(parameter);
+    parameters_.try_emplace(key, &parameter, out_.Remember());
   }
 
   void Tensor(const Value& tensor) {
@@ -196,6 +231,8 @@ class TreeWriter {
   std::vector<size_t> storages_;             // The spec of each storage key.
   std::unordered_map<size_t, size_t> keys_;  // The reverse.
   std::vector<int64_t> enclosing_;           // The memo number of each value being written.
+  // By spec and requires_grad: the first such parameter, and its memo number.
+  std::map<std::pair<size_t, bool>, std::pair<const Value*, int64_t>> parameters_;
 };
 
 bool PassesWeightsOnly(std::string_view name) {
