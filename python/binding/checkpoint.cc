@@ -1,30 +1,20 @@
 #include "tensorhaul/checkpoint.h"
 
 #include "common.h"
+#include "ranges.h"
 
 namespace tensorhaul::binding {
 namespace {
 
-// For each dimension, (start, stop, step) triples.
-using Ranges = std::vector<std::vector<std::tuple<int64_t, int64_t, int64_t>>>;
 // A tensor's name, the destination, its dtype, and the selection.
 using Request = std::tuple<std::string, Array, std::string, std::optional<Ranges>>;
-
-Selection ToSelection(const Ranges& ranges) {
-  Selection selection(ranges.size());
-  for (size_t d = 0; d < ranges.size(); ++d) {
-    for (const auto& [start, stop, step] : ranges[d]) selection[d].push_back({start, stop, step});
-  }
-  return selection;
-}
 
 void Read(const Checkpoint& checkpoint, const std::vector<Request>& requests, bool fresh_memory,
           std::optional<int> threads) {
   std::vector<ReadRequest> reads;
   reads.reserve(requests.size());
   for (const auto& [name, array, dtype, ranges] : requests) {
-    reads.push_back({name, ViewOf(array, dtype),
-                     ranges ? std::optional(ToSelection(*ranges)) : std::nullopt, fresh_memory});
+    reads.push_back({name, ViewOf(array, dtype), ToSelection(ranges), fresh_memory});
   }
   const nb::gil_scoped_release released;
   checkpoint.Read(reads, MakeJob(threads));
@@ -101,6 +91,7 @@ void BindCheckpoint(nb::module_& module) {
       .def("tensors", &Checkpoint::tensors, nb::rv_policy::copy)
       .def("info", &Checkpoint::At, "name"_a, nb::rv_policy::copy)
       .def("read", Read, "requests"_a.noconvert(), "fresh_memory"_a, "threads"_a.none());
+  BindViews(module);
 }
 
 }  // namespace tensorhaul::binding

@@ -4,13 +4,13 @@
 
 #include "base/fail.h"
 #include "exec/reader.h"
-#include "jobs/source.h"
+#include "jobs/view.h"
 #include "plan/request.h"
 
 namespace tensorhaul {
-namespace {
+namespace jobs {
 
-// Names the tensors that the user may have meant: those that differ only by a prefix or an ending.
+// The suggestions are the names that differ only by a prefix or an ending.
 std::string NoSuchTensor(const Checkpoint::State& state, std::string_view name, bool suggest) {
   std::vector<std::string> similar;
   for (size_t i = 0; suggest && i < state.tensors.size() && similar.size() < 3; ++i) {
@@ -23,15 +23,14 @@ std::string NoSuchTensor(const Checkpoint::State& state, std::string_view name, 
          (similar.empty() ? "" : " (there is " + QuotedList(similar) + ")");
 }
 
-[[noreturn]] void FailAll(ErrorKind kind, const std::string& path,
-                          const std::vector<std::string>& problems) {
+void FailAll(ErrorKind kind, const std::string& path, const std::vector<std::string>& problems) {
   if (problems.size() == 1) throw Error(kind, path, problems[0]);
   std::string message = fmt::format("{} tensors cannot be read as asked:", problems.size());
   for (const std::string& problem : problems) message += "\n  " + problem;
   throw Error(kind, path, message);
 }
 
-}  // namespace
+}  // namespace jobs
 
 Checkpoint::State::State(std::shared_ptr<const jobs::Source> opened,
                          std::vector<views::LogicalTensor> logical)
@@ -81,7 +80,7 @@ const TensorInfo* Checkpoint::Find(std::string_view name) const {
 
 const TensorInfo& Checkpoint::At(std::string_view name) const {
   if (const TensorInfo* info = Find(name)) return *info;
-  throw Error(ErrorKind::kNoSuchTensor, path().string(), NoSuchTensor(*state_, name, true));
+  throw Error(ErrorKind::kNoSuchTensor, path().string(), jobs::NoSuchTensor(*state_, name, true));
 }
 
 void Checkpoint::Read(std::span<const ReadRequest> requests, const JobOptions& job) const {
@@ -93,7 +92,8 @@ void Checkpoint::Read(std::span<const ReadRequest> requests, const JobOptions& j
   for (const ReadRequest& request : requests) {
     const views::LogicalTensor* tensor = state_->Find(request.name);
     if (tensor == nullptr) {
-      problems.push_back(NoSuchTensor(*state_, request.name, problems.size() < kMostSuggestions));
+      problems.push_back(
+          jobs::NoSuchTensor(*state_, request.name, problems.size() < kMostSuggestions));
       continue;
     }
     const Selection all = request.selection ? Selection() : SelectAll(tensor->shape);
@@ -109,7 +109,7 @@ void Checkpoint::Read(std::span<const ReadRequest> requests, const JobOptions& j
       }
     }
   }
-  if (!problems.empty()) FailAll(kind, path().string(), problems);
+  if (!problems.empty()) jobs::FailAll(kind, path().string(), problems);
   for (const ReadRequest& request : requests) {
     const TensorView& out = request.destination;
     if (request.fresh_memory)

@@ -1,6 +1,7 @@
 #include "views/naming.h"
 
 #include <algorithm>
+#include <set>
 #include <unordered_map>
 
 #include "base/fail.h"
@@ -47,6 +48,23 @@ void Filter(std::vector<LogicalTensor>& tensors, std::span<const std::string> in
   if (tensors.empty()) {
     Fail(ErrorKind::kInvalidArgument, path, "the include and exclude patterns leave no tensor");
   }
+}
+
+void KeepSubtree(std::vector<LogicalTensor>& tensors, const std::string& subtree,
+                 const std::string& path) {
+  const std::string prefix = subtree + ".";
+  const auto is_outside = [&](const LogicalTensor& tensor) {
+    return !tensor.name.starts_with(prefix);
+  };
+  if (std::ranges::all_of(tensors, is_outside)) {
+    std::set<std::string> tops;
+    for (const LogicalTensor& tensor : tensors)
+      tops.insert(tensor.name.substr(0, tensor.name.find('.')));
+    Fail(ErrorKind::kInvalidArgument, path, "no tensor lies under {}; the top level has {}",
+         Quoted(subtree), QuotedList(std::vector(tops.begin(), tops.end())));
+  }
+  std::erase_if(tensors, is_outside);
+  for (LogicalTensor& tensor : tensors) tensor.name.erase(0, prefix.size());
 }
 
 Renamer::Renamer(std::span<const std::string> rules) {

@@ -14,6 +14,11 @@ namespace tensorhaul::views {
 void Filter(std::vector<LogicalTensor>& tensors, std::span<const std::string> include,
             std::span<const std::string> exclude, const std::string& path);
 
+// Keeps the tensors under a dotted path, and takes it off their names. Throws, naming `path`, if
+// there are none.
+void KeepSubtree(std::vector<LogicalTensor>& tensors, const std::string& subtree,
+                 const std::string& path);
+
 // Rules of the form "old.*=new.*", each applied to the result of those before it.
 class Renamer {
  public:

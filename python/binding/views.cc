@@ -1,0 +1,97 @@
+#include "tensorhaul/views.h"
+
+#include "common.h"
+#include "ranges.h"
+#include "tensorhaul/stream.h"
+
+namespace tensorhaul::binding {
+namespace {
+
+using Released = nb::call_guard<nb::gil_scoped_release>;
+
+// A name, a dtype, a shape and a tie.
+using ParameterFields = std::tuple<std::string, std::string, Dims, int64_t>;
+// A tensor, a dtype, a selection and a receiver.
+using RequestFields = std::tuple<View, std::string, std::optional<Ranges>, int64_t>;
+// A request, an origin, a shape and an offset.
+using PieceFields = std::tuple<size_t, Dims, Dims, int64_t>;
+
+Match MatchFields(const Checkpoint& checkpoint, std::vector<ParameterFields> fields, bool strict) {
+  std::vector<Parameter> parameters;
+  parameters.reserve(fields.size());
+  for (auto& [name, dtype, shape, tie] : fields) {
+    parameters.push_back({std::move(name), ParseDType(dtype), std::move(shape), tie});
+  }
+  return MatchParameters(checkpoint, parameters, strict);
+}
+
+void InitStream(Stream* self, const std::vector<RequestFields>& fields, int64_t batch_bytes) {
+  std::vector<StreamRequest> requests;
+  requests.reserve(fields.size());
+  for (const auto& [view, dtype, ranges, receiver] : fields) {
+    requests.push_back({view, ParseDType(dtype), ToSelection(ranges), receiver});
+  }
+  const nb::gil_scoped_release released;
+  new (self) Stream(requests, batch_bytes);
+}
+
+// For each batch: its receivers, pieces and size.
+std::vector<std::tuple<Dims, std::vector<PieceFields>, int64_t>> Batches(const Stream& stream) {
+  std::vector<std::tuple<Dims, std::vector<PieceFields>, int64_t>> batches;
+  for (const Stream::Batch& batch : stream.batches()) {
+    std::vector<PieceFields> pieces;
+    pieces.reserve(batch.pieces.size());
+    for (const auto& [request, origin, shape, offset] : batch.pieces) {
+      pieces.emplace_back(request, origin, shape, offset);
+    }
+    batches.emplace_back(batch.receivers, std::move(pieces), batch.bytes);
+  }
+  return batches;
+}
+
+void BindStream(nb::module_& module) {
+  using Bytes = nb::ndarray<uint8_t, nb::device::cpu, nb::c_contig>;
+  nb::class_<Stream>(module, "Stream")
+      .def("__init__", InitStream, "requests"_a, "batch_bytes"_a)
+      .def("batches", Batches)
+      .def("first_equal", &Stream::first_equal)
+      .def(
+          "read",
+          [](Stream& self, size_t batch, const Bytes& buffer, std::optional<int> threads) {
+            const nb::gil_scoped_release released;
+            self.Read(batch, std::as_writable_bytes(std::span(buffer.data(), buffer.size())),
+                      MakeJob(threads));
+          },
+          "batch"_a, "buffer"_a.noconvert(), "threads"_a.none())
+      .def(
+          "finish", [](Stream& self, std::optional<int> threads) { self.Finish(MakeJob(threads)); },
+          "threads"_a.none(), Released());
+}
+
+}  // namespace
+
+void BindViews(nb::module_& module) {
+  using Views = std::vector<View>;
+  nb::class_<View>(module, "View")
+      .def(nb::init<const Checkpoint&, std::string_view>(), "checkpoint"_a, "name"_a)
+      .def_static("stack", [](const Views& views, int64_t dim) { return View::Stack(views, dim); })
+      .def_static("concatenate",
+                  [](const Views& views, int64_t dim) { return View::Concatenate(views, dim); })
+      .def("split", &View::Split, "sizes"_a, "dim"_a)
+      .def("unstack", &View::Unstack, "dim"_a)
+      .def("transpose", &View::Transpose, "a"_a, "b"_a)
+      .def("info", &View::info);
+  module.def("compose",
+             [](const std::vector<std::pair<std::string, View>>& views) { return Compose(views); });
+  module.def("subtree", &Subtree, "checkpoint"_a, "path"_a, Released());
+
+  nb::class_<Match>(module, "Match")
+      .def_ro("checkpoint", &Match::checkpoint)
+      .def_ro("to_read", &Match::to_read)
+      .def_ro("missing", &Match::missing)
+      .def_ro("unexpected", &Match::unexpected);
+  module.def("match", MatchFields, "checkpoint"_a, "parameters"_a, "strict"_a, Released());
+  BindStream(module);
+}
+
+}  // namespace tensorhaul::binding

@@ -1,0 +1,40 @@
+#pragma once
+
+#include <optional>
+#include <span>
+#include <vector>
+
+#include "formats/layout.h"
+#include "quant/recognise.h"
+#include "tensorhaul/sharding.h"
+#include "views/logical.h"
+
+// Cutting and joining weights that stay quantized: what is done to the values is done to the codes
+// and the scales. Only layouts that are known here are cut, and never inside a block.
+namespace tensorhaul::views {
+
+// A weight that is stored as floating codes and then a grid of scales.
+struct BlockLayout {
+  Dims block{};  // The values under one scale, in the stored orientation.
+  int64_t cell_size = 1;
+  bool transposed = false;
+  // The blocks are whole matrices or rows, so each part of one can take a copy of its scale.
+  bool scales_repeat = false;
+};
+
+// Nothing for a scheme with any other layout.
+std::optional<BlockLayout> LayoutOf(const quant::Weight& weight);
+
+// The stored form of `tensor`, in the order of `first.stored`. It is `first`, or is made from that
+// and other weights like it. The names are those of `first`'s tensors.
+std::vector<LogicalTensor> StoredForm(const LogicalTensor& tensor, const quant::Weight& first);
+
+// What `selection` of a weight's values takes of each tensor in its stored form.
+std::vector<Selection> SelectStored(const LogicalTensor& tensor, Selection selection,
+                                    const std::optional<BlockLayout>& layout,
+                                    std::span<const formats::TensorSpec> stored);
+
+// The refusal that all of these share.
+[[noreturn]] void FailToCut(std::string_view name, std::string_view reason);
+
+}  // namespace tensorhaul::views

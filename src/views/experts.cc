@@ -1,0 +1,274 @@
+#include "views/experts.h"
+
+#include <algorithm>
+#include <charconv>
+#include <unordered_set>
+
+#include "base/fail.h"
+#include "views/arrange.h"
+#include "views/blocks.h"
+
+namespace tensorhaul::views {
+namespace {
+
+using enum ExpertName::Projection;
+using enum ExpertName::Kind;
+using Role = LogicalTensor::Role;
+
+constexpr std::string_view kMarker = "experts.";
+constexpr std::array<std::string_view, 4> kProjections = {"gate_proj", "up_proj", "down_proj",
+                                                          "gate_up_proj"};
+constexpr std::array<std::string_view, 3> kNumberedProjections = {"w1", "w3", "w2"};
+constexpr std::array<std::string_view, 3> kSplitEndings = {".weight", ".bias", ".weight_scale_inv"};
+constexpr std::array<std::string_view, 3> kFusedEndings = {"", "_bias", "_scale_inv"};
+// The models whose split experts transformers looks for under w1, w3 and w2.
+constexpr auto kNumberedModels = std::to_array<std::string_view>(
+    {"mixtral", "minimax", "minimax_m2", "phimoe", "lfm2_moe", "deepseek_v4", "minimax_m3_vl"});
+
+bool ParseEnd(std::string_view text, std::span<const std::string_view> projections,
+              std::span<const std::string_view> endings, ExpertName& name) {
+  for (size_t p = 0; p < projections.size(); ++p) {
+    if (!text.starts_with(projections[p])) continue;
+    const auto ending = std::ranges::find(endings, text.substr(projections[p].size()));
+    if (ending == endings.end()) continue;
+    name.projection = static_cast<ExpertName::Projection>(p);
+    name.kind = static_cast<ExpertName::Kind>(ending - endings.begin());
+    return true;
+  }
+  return false;
+}
+
+// Whether gate_up_proj is [E, 2I, H] and down_proj [E, H, I], with those dimensions at `out` and
+// `in`. At most one of the two orders fits.
+bool FitsLayout(const LogicalTensor& gate_up, const LogicalTensor& down, size_t out, size_t in) {
+  const Dims& a = gate_up.shape;
+  const Dims& b = down.shape;
+  return a.size() == 3 && b.size() == 3 && a[0] == b[0] && a[out] == 2 * b[in] && a[in] == b[out];
+}
+
+}  // namespace
+
+std::optional<ExpertName> ExpertName::Parse(std::string_view name) {
+  const size_t marker = name.rfind(kMarker);
+  if (marker == std::string_view::npos) return std::nullopt;
+  ExpertName parsed{name.substr(0, marker + kMarker.size()), std::nullopt};
+  std::string_view rest = name.substr(parsed.layer.size());
+  const char* const end = rest.data() + rest.size();
+  uint32_t number = 0;
+  const auto [after, error] = std::from_chars(rest.data(), end, number);
+  if (error != std::errc() || after == end || *after != '.') {
+    return ParseEnd(rest, kProjections, kFusedEndings, parsed) ? std::optional(parsed)
+                                                               : std::nullopt;
+  }
+  parsed.number = number;
+  rest = {after + 1, end};
+  return ParseEnd(rest, kProjections, kSplitEndings, parsed) ||
+                 ParseEnd(rest, kNumberedProjections, kSplitEndings, parsed)
+             ? std::optional(parsed)
+             : std::nullopt;
+}
+
+std::string ExpertName::Spell(bool numbered) const {
+  if (!number) return fmt::format("{}{}{}", layer, kProjections[projection], kFusedEndings[kind]);
+  return fmt::format("{}{}.{}{}", layer, *number,
+                     numbered && projection != kGateUp ? kNumberedProjections[projection]
+                                                       : kProjections[projection],
+                     kSplitEndings[kind]);
+}
+
+Experts::Experts(std::span<const LogicalTensor> tensors, std::span<const quant::Weight> weights)
+    : weights_(weights) {
+  auto last = layers_.end();
+  for (const LogicalTensor& tensor : tensors) {
+    const std::optional<ExpertName> name = ExpertName::Parse(tensor.name);
+    if (!name) continue;
+    if (last == layers_.end() || last->first != name->layer) {
+      last = layers_.try_emplace(name->layer).first;
+    }
+    Layer& layer = last->second;
+    if (name->number) {
+      layer.count = std::max(layer.count, *name->number + 1);
+      layer.split[name->projection][name->kind].emplace_back(*name->number, &tensor);
+    } else {
+      layer.fused[name->projection][name->kind] = &tensor;
+    }
+  }
+}
+
+void Experts::CheckStoredForm(const LogicalTensor& tensor, int64_t halves) {
+  if (tensor.role != Role::kCodes && tensor.role != Role::kCompanion) return;
+  if (owners_.empty()) {
+    for (const quant::Weight& weight : weights_) {
+      for (const formats::StoredPtr& stored : weight.stored) owners_[stored.get()] = &weight;
+    }
+  }
+  const auto owner = owners_.find(tensor.stored[0].get());
+  const auto layout = owner == owners_.end() ? std::nullopt : LayoutOf(*owner->second);
+  if (!layout || layout->transposed || layout->scales_repeat || layout->block.size() < 2) {
+    FailToCut(tensor.name, "its codes and scales cannot be rearranged");
+  }
+  if (halves == 0) return;
+  const size_t row_axis = layout->block.size() - 2;
+  const int64_t rows = owner->second->description->shape[row_axis] / halves;
+  if (rows % layout->block[row_axis] != 0) {
+    FailToCut(tensor.name, fmt::format("its gate ends at row {}, inside a block of {}", rows,
+                                       layout->block[row_axis]));
+  }
+}
+
+LogicalTensor Experts::Stack(Layer& layer, const ExpertName& name, Made& made) {
+  Numbered& experts = layer.split[name.projection][name.kind];
+  std::ranges::sort(experts);
+  std::vector<LogicalTensor> tensors;
+  tensors.reserve(experts.size());
+  for (const auto& [number, tensor] : experts) {
+    if (number < std::ssize(tensors)) {
+      Fail(ErrorKind::kAmbiguous, "", "tensors {} and {} are the same weight of expert {}",
+           Quoted(tensors.back().name), Quoted(tensor->name), number);
+    }
+    if (number > std::ssize(tensors)) break;
+    CheckStoredForm(*tensor, 0);
+    tensors.push_back(*tensor);
+    made.from.push_back(tensor);
+  }
+  if (std::ssize(tensors) < layer.count) {
+    const bool numbered =
+        !made.from.empty() &&
+        made.from[0]->name[made.from[0]->name.find('.', name.layer.size()) + 1] == 'w';
+    const ExpertName lacking{name.layer, std::ssize(tensors), name.projection, name.kind};
+    Fail(ErrorKind::kNoSuchTensor, "",
+         "expert {} is missing, though they go up to {}: there is no tensor {}", tensors.size(),
+         layer.count - 1, Quoted(lacking.Spell(numbered)));
+  }
+  return Stacked(name.Spell(), std::move(tensors), 0);
+}
+
+std::optional<Experts::Made> Experts::Fuse(Layer& layer, const ExpertName& name) {
+  Made made;
+  if (!layer.split[name.projection][name.kind].empty()) {
+    made.tensor = Stack(layer, name, made);
+    return made;
+  }
+  if (name.projection != kGateUp ||
+      (layer.split[kGate][name.kind].empty() && layer.split[kUp][name.kind].empty())) {
+    return std::nullopt;
+  }
+  std::vector<LogicalTensor> halves;
+  for (const ExpertName::Projection half : {kGate, kUp}) {
+    halves.push_back(Stack(layer, {name.layer, std::nullopt, half, name.kind}, made));
+  }
+  CheckStoredForm(*made.from.front(), 1);
+  if (halves[0].shape != halves[1].shape || halves[0].shape.size() < 2) {
+    Fail(ErrorKind::kInvalidArgument, "", "tensors {} {} and {} {} are not a gate and its match",
+         Quoted(made.from.front()->name), FormatDims(made.from.front()->shape),
+         Quoted(made.from.back()->name), FormatDims(made.from.back()->shape));
+  }
+  made.tensor = Concatenated(name.Spell(), std::move(halves), 1);
+  return made;
+}
+
+std::optional<Experts::Made> Experts::Split(const Layer& layer, const ExpertName& name) {
+  const LogicalTensor* whole = layer.fused[name.projection][name.kind];
+  const bool halved = whole == nullptr && (name.projection == kGate || name.projection == kUp);
+  if (halved) whole = layer.fused[kGateUp][name.kind];
+  if (whole == nullptr) return std::nullopt;
+  const LogicalTensor* gate_up = layer.fused[kGateUp][kWeight];
+  const LogicalTensor* down = layer.fused[kDown][kWeight];
+  const bool pair_differs = gate_up != nullptr && down != nullptr &&
+                            gate_up->role != Role::kCodes && !FitsLayout(*gate_up, *down, 1, 2);
+  CheckStoredForm(*whole, halved ? 2 : 0);
+  if (pair_differs || whole->scheme == "mxfp4" ||
+      whole->shape.size() != (name.kind == kBias ? 2U : 3U) ||
+      (halved && whole->shape[1] % 2 != 0)) {
+    Fail(ErrorKind::kUnsupported, "",
+         "tensor {} has shape {}, and its layer is not laid out as gate_up_proj [E, 2I, H] and "
+         "down_proj [E, H, I], so it cannot be split; describe it with tensorhaul.views",
+         Quoted(whole->name), FormatDims(whole->shape));
+  }
+  if (*name.number >= whole->shape[0]) return std::nullopt;
+  LogicalTensor tensor = Indexed(*whole, 0, *name.number);
+  if (halved) {
+    const int64_t rows = tensor.shape[0] / 2;
+    const int64_t start = name.projection == kGate ? 0 : rows;
+    tensor = Narrowed(std::move(tensor), 0, start, start + rows);
+  }
+  tensor.name = name.Spell();
+  return Made{std::move(tensor), {whole}};
+}
+
+std::optional<Experts::Made> Experts::Make(const ExpertName& name) {
+  const auto found = layers_.find(name.layer);
+  if (found == layers_.end()) return std::nullopt;
+  return name.number ? Split(found->second, name) : Fuse(found->second, name);
+}
+
+bool Experts::IsTransposed(std::string_view layer) const {
+  const auto found = layers_.find(layer);
+  if (found == layers_.end()) return false;
+  const auto& fused = found->second.fused;
+  const LogicalTensor* gate_up = fused[kGateUp][kWeight];
+  // gpt-oss, which has biases, interleaves its gate.
+  return gate_up != nullptr && fused[kDown][kWeight] != nullptr && gate_up->role != Role::kCodes &&
+         fused[kGateUp][kBias] == nullptr && gate_up->scheme != "mxfp4" &&
+         FitsLayout(*gate_up, *fused[kDown][kWeight], 2, 1);
+}
+
+std::vector<ExpertName> Experts::FusedNames() const {
+  std::vector<ExpertName> names;
+  for (const auto& [prefix, layer] : layers_) {
+    for (const ExpertName::Kind kind : {kWeight, kBias, kScale}) {
+      const auto has = [&, &split = layer.split](auto p) { return !split[p][kind].empty(); };
+      if (has(kGate) || has(kGateUp)) names.push_back({prefix, std::nullopt, kGateUp, kind});
+      if (has(kUp) && !has(kGate)) names.push_back({prefix, std::nullopt, kUp, kind});
+      if (has(kDown)) names.push_back({prefix, std::nullopt, kDown, kind});
+    }
+  }
+  return names;
+}
+
+std::vector<ExpertName> Experts::SplitNames() const {
+  std::vector<ExpertName> names;
+  for (const auto& [prefix, layer] : layers_) {
+    for (const ExpertName::Kind kind : {kWeight, kBias, kScale}) {
+      for (const ExpertName::Projection projection : {kGate, kUp, kDown}) {
+        const LogicalTensor* whole = layer.fused[projection][kind];
+        if (whole == nullptr && projection != kDown) whole = layer.fused[kGateUp][kind];
+        if (whole == nullptr || whole->shape.empty()) continue;
+        if (whole->shape[0] > formats::kMaxTensors - std::ssize(names)) {
+          Fail(ErrorKind::kUnsupported, "", "splitting {} would give more than {} tensors",
+               Quoted(whole->name), formats::kMaxTensors);
+        }
+        for (int64_t n = 0; n < whole->shape[0]; ++n)
+          names.push_back({prefix, n, projection, kind});
+      }
+    }
+  }
+  return names;
+}
+
+bool RegroupExperts(std::vector<LogicalTensor>& tensors, bool fuse, std::string_view model_type,
+                    const std::string& path) {
+  std::vector<LogicalTensor> result;
+  std::unordered_set<const LogicalTensor*> used;
+  try {
+    Experts experts(tensors, {});
+    for (const ExpertName& name : fuse ? experts.FusedNames() : experts.SplitNames()) {
+      std::optional<Experts::Made> made = experts.Make(name);
+      if (!made) continue;
+      used.insert(made->from.begin(), made->from.end());
+      result.emplace_back(std::move(made->tensor)).name =
+          name.Spell(std::ranges::count(kNumberedModels, model_type) > 0 ||
+                     name.layer.ends_with("block_sparse_moe.experts."));
+    }
+  } catch (const Error& error) {
+    throw Error(error.kind(), path, error.what());
+  }
+  for (LogicalTensor& tensor : tensors) {
+    if (!used.contains(&tensor)) result.push_back(std::move(tensor));
+  }
+  tensors = std::move(result);
+  return std::ranges::any_of(
+      tensors, [](const auto& tensor) { return ExpertName::Parse(tensor.name).has_value(); });
+}
+
+}  // namespace tensorhaul::views
