@@ -2,9 +2,11 @@
 
 #include <fmt/core.h>
 
+#include "team.h"
 #include "tensorhaul/diff.h"
 #include "tensorhaul/error.h"
 #include "tensorhaul/inspect.h"
+#include "tensorhaul/shard.h"
 #include "tensorhaul/verify.h"
 #include "terminal.h"
 
@@ -26,21 +28,18 @@ auto WithProgress(const Arguments& arguments, const Work& work) {
   return work(job);
 }
 
-}  // namespace
-
-int RunInspect(const Arguments& arguments) {
-  Print(Inspect(arguments.source, arguments.options.source, StyleOf(arguments)));
-  return 0;
-}
-
-int RunConvert(const Arguments& arguments) {
+// Runs a command that takes convert's arguments.
+template <typename Command>
+int Write(const Arguments& arguments, const Command& command) {
   WriteResult result;
   double seconds = 0;
   {
     ProgressBar bar;
     ConvertOptions options = arguments.options;
     options.job.progress = std::ref(bar);
-    result = Convert(arguments.source, arguments.destination, options);
+    options.team = InheritedTeam();
+    result = command(arguments.source, arguments.destination, options);
+    if (options.team && options.team->rank != 0) return 0;
     seconds = bar.seconds();
   }
   PrintWarnings(result.warnings);
@@ -48,6 +47,22 @@ int RunConvert(const Arguments& arguments) {
                     result.tensors == 1 ? "" : "s", FormatSize(result.bytes),
                     Printable(arguments.destination), seconds));
   return 0;
+}
+
+}  // namespace
+
+int RunInspect(const Arguments& arguments) {
+  Print(Inspect(arguments.source, arguments.options.source, StyleOf(arguments)));
+  return 0;
+}
+
+int RunConvert(const Arguments& arguments) { return Write(arguments, Convert); }
+
+int RunShard(const Arguments& arguments) {
+  const ShardPlan plan = ShardPlan::Read(arguments.mesh, arguments.plan);
+  return Write(arguments, [&](const auto& source, const auto& destination, const auto& options) {
+    return Shard(source, destination, plan, options);
+  });
 }
 
 int RunDiff(const Arguments& arguments) {

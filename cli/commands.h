@@ -10,6 +10,8 @@ namespace tensorhaul::cli {
 struct Arguments {
   std::string source;
   std::string destination;
+  std::string mesh;
+  std::string plan;
   bool json = false;
   double atol = 0;
   double rtol = 0;
@@ -19,6 +21,7 @@ struct Arguments {
 
 int RunInspect(const Arguments& arguments);
 int RunConvert(const Arguments& arguments);
+int RunShard(const Arguments& arguments);
 // Compares `source` with `destination`.
 int RunDiff(const Arguments& arguments);
 int RunVerify(const Arguments& arguments);

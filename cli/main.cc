@@ -82,11 +82,24 @@ void AddConvertOptions(CLI::App& command, Arguments& arguments) {
               options.exclude);
   AddRepeated(command, "--rename", "OLD=NEW", "Rename, as in 'model.*=net.*'; repeatable",
               options.rename);
+  AddParsed(command, "--experts", "LAYOUT", "Store experts fused, or split into one tensor each",
+            [&](const std::string& text) { options.experts = ParseExpertLayout(text); });
   AddParsed(command, "--max-shard-size", "SIZE", "The most in one file of a folder (5GB)",
             [&](const std::string& text) { options.max_shard_size = ParseSize(text); });
   command.add_flag("--force", options.force, "Replace an existing checkpoint");
   AddJobOptions(command, options.job);
   AddSourceOptions(command, options.source);
+}
+
+void AddShardOptions(CLI::App& command, Arguments& arguments) {
+  command.add_option("--mesh", arguments.mesh, "The ranks, such as dp=2,tp=4")
+      ->type_name("MESH")
+      ->required();
+  command.add_option("--plan", arguments.plan, "A JSON file that maps patterns to placements")
+      ->type_name("FILE")
+      ->required();
+  AddConvertOptions(command, arguments);
+  command.get_option("DST")->description("A folder");
 }
 
 void AddDiffOptions(CLI::App& command, Arguments& arguments) {
@@ -136,6 +149,11 @@ int Run(int argc, char** argv) {
           RunConvert),
       arguments);
 
+  AddShardOptions(add_command("shard", "Write one safetensors file for each rank",
+                              "  echo '{\"*.q_proj.weight\": {\"tp\": \"Shard(0)\"}}' > plan.json\n"
+                              "  tensorhaul shard model model-tp4 --mesh tp=4 --plan plan.json",
+                              RunShard),
+                  arguments);
   AddDiffOptions(add_command("diff", "Compare the tensors of two checkpoints",
                              "  tensorhaul diff step-1000 step-1000.pt\n"
                              "  tensorhaul diff model-fp8 model-bf16 --atol 0.01 --rtol 0.05",

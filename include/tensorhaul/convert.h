@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <string>
 #include <vector>
@@ -21,6 +22,24 @@ enum class Format {
 // "safetensors", "torch" or "dcp", in any case.
 TENSORHAUL_API Format ParseFormat(std::string_view name);
 
+// How a mixture of experts is stored.
+enum class ExpertLayout {
+  kFused,  // experts.gate_up_proj [E, 2I, H], gate first, and experts.down_proj [E, H, I]
+  kSplit,  // experts.N.gate_proj.weight, up_proj and down_proj; or w1, w3 and w2
+};
+
+// "fused" or "split", in any case.
+TENSORHAUL_API ExpertLayout ParseExpertLayout(std::string_view name);
+
+// Processes that write one output together, on a file system that they share.
+struct Team {
+  int rank = 0;
+  int size = 1;
+  // Gives each rank's word, in order, once all have called it. If one has failed or died, it must
+  // throw or give fewer. A word holds no zero byte.
+  std::function<std::vector<std::string>(const std::string& word)> all_gather{};
+};
+
 // With the defaults nothing is lost, and quantized tensors stay as stored. Patterns match whole
 // logical names; their `*` takes any characters.
 struct ConvertOptions {
@@ -36,6 +55,8 @@ struct ConvertOptions {
   std::vector<std::string> exclude{};
   // Rules such as "model.*=transformer.*", each applied to the result of those before it.
   std::vector<std::string> rename{};
+  // Fuse or split the experts, after renaming.
+  std::optional<ExpertLayout> experts{};
   // Dequantize, to `dequantize_dtype`, else the config's dtype, else bfloat16.
   bool dequantize = false;
   std::optional<DType> dequantize_dtype{};
@@ -45,6 +66,8 @@ struct ConvertOptions {
   // Replace an existing file or checkpoint.
   bool force = false;
   JobOptions job{};
+  // Divides the output's files among processes, which all make the same call.
+  std::optional<Team> team{};
 };
 
 struct WriteResult {

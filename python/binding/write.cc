@@ -61,6 +61,8 @@ void BindWrite(nb::module_& module) {
       .def_rw("config_from", &ConvertOptions::config_from)
       .def_rw("include", &ConvertOptions::include)
       .def_rw("exclude", &ConvertOptions::exclude)
+      .def("set_experts", [](ConvertOptions& self,
+                             std::string_view name) { self.experts = ParseExpertLayout(name); })
       .def_rw("rename", &ConvertOptions::rename)
       .def_rw("dequantize", &ConvertOptions::dequantize)
       .def_rw("max_shard_size", &ConvertOptions::max_shard_size)

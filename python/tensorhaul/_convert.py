@@ -27,6 +27,7 @@ def convert(
     include: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] | None = None,
     rename: str | Iterable[str] | Mapping[str, str] | None = None,
+    experts: str | None = None,
     max_shard_size: Size = "5GB",
     max_memory: Size = "256MB",
     threads: int | None = None,
@@ -56,6 +57,8 @@ def convert(
     options.include = _patterns(include)
     options.exclude = _patterns(exclude)
     options.rename = _patterns(rename)
+    if experts is not None:
+        options.set_experts(experts)
     options.max_shard_size = byte_count(max_shard_size)
     options.force = bool(force)
     warn(_core.convert(src, dst, options, threads, byte_count(max_memory)).warnings)

@@ -12,6 +12,7 @@
 #include "formats/mistakes.h"
 #include "formats/ranks/reader.h"
 #include "formats/safetensors/header.h"
+#include "formats/sharded/place.h"
 #include "formats/torch/reader.h"
 #include "io/folder.h"
 
@@ -31,6 +32,7 @@ struct FileFormat {
 // One rank's pieces must not pass for whole tensors.
 Catalog ReadSafetensors(const io::SourcePtr& source) {
   Catalog catalog = safetensors::Read(source);
+  sharded::NoteLoneFile(catalog, source->name());
   if (!dcp::HoldsPieces(catalog)) return catalog;
   catalog = dcp::JoinPieces({catalog}, source->name());
   if (dcp::IsPieceFileName(fs::path(source->name()).filename().string())) {
@@ -56,6 +58,7 @@ constexpr auto kFolderFormats = std::to_array<FolderFormat>({
      dcp::OpenFolder},
     {[](std::string_view name) { return ranks::FileName::Parse(name).has_value(); },
      ranks::OpenFolder},
+    {sharded::IsFileName, sharded::OpenFolder},
     {dcp::IsPieceFileName, dcp::OpenPieces},
 });
 

@@ -228,7 +228,7 @@ Staging::Staging(const fs::path& target, Kind kind)
 
 Staging::~Staging() {
   try {
-    if (Exists(work_)) Settle(work_, target_);
+    if (lock_.valid() && Exists(work_)) Settle(work_, target_);
   } catch (...) {  // NOLINT(bugprone-empty-catch)
     // The work folder stays, and the next run recovers it.
   }

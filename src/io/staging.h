@@ -20,9 +20,15 @@ class Staging {
 
   // Creates missing parent folders. Whether the target may be replaced is the caller's decision.
   Staging(const std::filesystem::path& target, Kind kind);
+  // Joins another process's Staging, to create some of its files. Publishing and cleaning up are
+  // left to that process.
+  Staging(std::filesystem::path target, Kind kind, std::filesystem::path work_folder)
+      : shown_(std::move(target)), kind_(kind), work_(std::move(work_folder)) {}
   Staging(const Staging&) = delete;
   Staging& operator=(const Staging&) = delete;
   ~Staging();
+
+  const std::filesystem::path& work_folder() const { return work_; }
 
   // Throws if the target's file system has fewer than `bytes` free.
   void RequireSpace(int64_t bytes) const;

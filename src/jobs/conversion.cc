@@ -1,7 +1,6 @@
 #include "jobs/conversion.h"
 
 #include <algorithm>
-#include <set>
 #include <unordered_set>
 
 #include "base/dtypes.h"
@@ -12,6 +11,7 @@
 #include "jobs/ties.h"
 #include "plan/request.h"
 #include "quant/renaming.h"
+#include "views/experts.h"
 
 namespace tensorhaul::jobs {
 namespace {
@@ -50,23 +50,6 @@ bool ReplaceDType(Json& config, DType dtype) {
 
 bool IsQuantized(const LogicalTensor& tensor) { return tensor.role == Role::kDequantized; }
 
-void Select(std::vector<LogicalTensor>& tensors, const std::string& subtree,
-            const std::string& path) {
-  const std::string prefix = subtree + ".";
-  const auto is_outside = [&](const LogicalTensor& tensor) {
-    return !tensor.name.starts_with(prefix);
-  };
-  if (std::ranges::all_of(tensors, is_outside)) {
-    std::set<std::string> tops;
-    for (const LogicalTensor& tensor : tensors)
-      tops.insert(tensor.name.substr(0, tensor.name.find('.')));
-    Fail(ErrorKind::kInvalidArgument, path, "no tensor lies under {}; the top level has {}",
-         Quoted(subtree), QuotedList(std::vector(tops.begin(), tops.end())));
-  }
-  std::erase_if(tensors, is_outside);
-  for (LogicalTensor& tensor : tensors) tensor.name.erase(0, prefix.size());
-}
-
 }  // namespace
 
 Conversion::Conversion(const Source& source, const ConvertOptions& options)
@@ -76,6 +59,8 @@ Conversion::Conversion(const Source& source, const ConvertOptions& options)
       dequantize_(options.dequantize || options.dequantize_dtype || options.dtype),
       warnings_(source.catalog.warnings) {
   CheckDTypes(options);
+  for (const quant::Weight& weight : source_.quantization.weights)
+    weights_[weight.stored[0].get()] = &weight;
   ChooseTensors();
 }
 
@@ -94,27 +79,42 @@ void Conversion::ChooseTensors() {
   for (const formats::StoredPtr& scale : source_.quantization.activation_scales) {
     if (!dequantize_) tensors_.emplace_back(LogicalTensor::Of(scale)).role = Role::kCompanion;
   }
-  if (!options_.select.empty()) Select(tensors_, options_.select, path);
+  if (!options_.select.empty()) views::KeepSubtree(tensors_, options_.select, path);
   views::Filter(tensors_, options_.include, options_.exclude, path);
   renamer_.Apply(tensors_, path);
+  if (options_.experts &&
+      !views::RegroupExperts(tensors_, options_.experts == ExpertLayout::kFused,
+                             source_.catalog.config["model_type"].AsString().value_or(""), path)) {
+    warnings_.push_back(Printable(path) + ": no tensor is named as an expert's weight is");
+  }
   std::ranges::stable_sort(tensors_, NaturalLess, &LogicalTensor::name);
 }
 
+std::optional<views::BlockLayout> Conversion::BlockLayoutOf(const LogicalTensor& tensor) const {
+  if (!IsQuantized(tensor) || dequantize_) return std::nullopt;
+  return views::LayoutOf(*weights_.at(tensor.stored[0].get()));
+}
+
+void Conversion::AddAsStored(Contents& contents, const LogicalTensor& tensor, int64_t group) const {
+  const quant::Weight& weight = *weights_.at(tensor.stored[0].get());
+  try {
+    std::vector<LogicalTensor> pieces = views::StoredForm(tensor, weight);
+    for (size_t i = 0; i < pieces.size(); ++i) {
+      pieces[i].name = quant::FollowRename(weight, *weight.stored[i], tensor.name, "");
+      contents.Add(std::move(pieces[i]), weight.stored[i]->dtype, group);
+    }
+  } catch (const Error& error) {
+    throw Error(error.kind(), source_.catalog.path, error.what(), error.system_error());
+  }
+}
+
 void Conversion::AddTensors(Contents& contents) {
-  std::unordered_map<const formats::StoredTensor*, const quant::Weight*> weights;
-  for (const quant::Weight& weight : source_.quantization.weights)
-    weights[weight.stored[0].get()] = &weight;
   int64_t group = 0;
-  for (LogicalTensor& tensor : tensors_) {
+  for (const LogicalTensor& tensor : tensors_) {
     contents.parameters += ElementCount(tensor.declared_shape());
     ++group;
     if (IsQuantized(tensor) && !dequantize_) {
-      const quant::Weight& weight = *weights.at(tensor.stored[0].get());
-      for (const formats::StoredPtr& stored : weight.stored) {
-        LogicalTensor piece = LogicalTensor::Of(stored);
-        piece.name = quant::FollowRename(weight, *stored, tensor.name, source_.catalog.path);
-        contents.Add(std::move(piece), stored->dtype, group);
-      }
+      AddAsStored(contents, tensor, group);
       continue;
     }
     DType dtype =
@@ -123,7 +123,7 @@ void Conversion::AddTensors(Contents& contents) {
     if (const auto problem = plan::CheckDType(tensor, dtype)) {
       throw Error(ErrorKind::kInvalidArgument, source_.catalog.path, *problem);
     }
-    contents.Add(std::move(tensor), dtype, group);
+    contents.Add(tensor, dtype, group);
   }
 }
 

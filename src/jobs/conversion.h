@@ -1,11 +1,13 @@
 #pragma once
 
 #include <string>
+#include <unordered_map>
 #include <vector>
 
 #include "jobs/source.h"
 #include "jobs/target.h"
 #include "tensorhaul/convert.h"
+#include "views/blocks.h"
 #include "views/naming.h"
 
 namespace tensorhaul::jobs {
@@ -21,8 +23,14 @@ class Conversion {
 
   const std::vector<std::string>& warnings() const { return warnings_; }
 
+  // After MakeContents: the tensor that the outputs with this group number hold.
+  const views::LogicalTensor& TensorOfGroup(int64_t group) const { return tensors_.at(group - 1); }
+  // How the outputs of a tensor that is written quantized are laid out, if that is known.
+  std::optional<views::BlockLayout> BlockLayoutOf(const views::LogicalTensor& tensor) const;
+
  private:
   void ChooseTensors();
+  void AddAsStored(Contents& contents, const views::LogicalTensor& tensor, int64_t group) const;
   void AddTensors(Contents& contents);
   void AddConfig(Contents& contents, bool with_config) const;
   void AddSideFiles(Contents& contents);
@@ -31,6 +39,7 @@ class Conversion {
   const ConvertOptions& options_;
   views::Renamer renamer_;
   bool dequantize_;
+  std::unordered_map<const formats::StoredTensor*, const quant::Weight*> weights_;  // By codes.
   std::vector<views::LogicalTensor> tensors_;
   std::vector<std::string> warnings_;
 };

@@ -3,6 +3,7 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "jobs/conversion.h"
+#include "jobs/team.h"
 
 namespace tensorhaul {
 
@@ -15,6 +16,13 @@ Format ParseFormat(std::string_view name) {
        Quoted(name));
 }
 
+ExpertLayout ParseExpertLayout(std::string_view name) {
+  const std::string word = Lowercase(name);
+  if (word == "fused") return ExpertLayout::kFused;
+  if (word == "split") return ExpertLayout::kSplit;
+  Fail(ErrorKind::kInvalidArgument, "", "experts are fused or split, not {}", Quoted(name));
+}
+
 WriteResult Convert(const std::filesystem::path& source, const std::filesystem::path& destination,
                     const ConvertOptions& options) {
   using Replace = jobs::Target::Replace;
@@ -24,8 +32,10 @@ WriteResult Convert(const std::filesystem::path& source, const std::filesystem::
   const jobs::Target target(destination, options.format,
                             options.force ? Replace::kCheckpoint : Replace::kNothing,
                             &opened.catalog);
-  WriteResult result = target.Write(conversion.MakeContents(target.format(), target.is_folder()),
-                                    opened.verify, options.job);
+  jobs::Contents contents = conversion.MakeContents(target.format(), target.is_folder());
+  WriteResult result = options.team ? jobs::WriteTogether(target, std::move(contents),
+                                                          *options.team, opened.verify, options.job)
+                                    : target.Write(std::move(contents), opened.verify, options.job);
   result.warnings.insert(result.warnings.begin(), conversion.warnings().begin(),
                          conversion.warnings().end());
   return result;

@@ -9,6 +9,7 @@
 #include "formats/hf/names.h"
 #include "formats/hf/writer.h"
 #include "formats/safetensors/writer.h"
+#include "formats/sharded/place.h"
 #include "formats/torch/writer.h"
 #include "formats/tree.h"
 #include "io/folder.h"
@@ -43,17 +44,6 @@ void CheckNamesDiffer(std::span<const formats::TensorSpec> specs, const std::str
   }
 }
 
-// Copies side files through the engine, each as a tensor of bytes.
-void AddSideFiles(Contents& contents, size_t first_output, formats::Layout& layout) {
-  for (const std::string& name : contents.side_files) {
-    const io::SourcePtr file = io::OpenFile(contents.side_folder / name);
-    const auto bytes = std::make_shared<const formats::StoredTensor>(
-        formats::StoredTensor::Dense(name, DType::kU8, {file->size()}, file, 0));
-    contents.tensors.push_back(exec::ProduceTensor(views::LogicalTensor::Of(bytes), DType::kU8));
-    layout.push_back({.name = name, .size = file->size(), .slots = {{first_output++, 0}}});
-  }
-}
-
 Format FormatByName(const fs::path& path) {
   const std::string extension = Lowercase(path.extension().string());
   const bool pickled =
@@ -78,6 +68,21 @@ formats::torch::SpecIndex IndexSpecs(std::span<const formats::TensorSpec> specs,
 }
 
 }  // namespace
+
+void AddFolderFiles(Contents& contents, formats::Layout& layout) {
+  if (!contents.config.is_null()) {
+    layout.push_back(formats::FileLayout::OfText("config.json", contents.config.Dump(2) + "\n"));
+  }
+  // Side files are copied through the engine, each as a tensor of bytes.
+  size_t first_output = exec::SpecsOf(contents.tensors).size();
+  for (const std::string& name : contents.side_files) {
+    const io::SourcePtr file = io::OpenFile(contents.side_folder / name);
+    const auto bytes = std::make_shared<const formats::StoredTensor>(
+        formats::StoredTensor::Dense(name, DType::kU8, {file->size()}, file, 0));
+    contents.tensors.push_back(exec::ProduceTensor(views::LogicalTensor::Of(bytes), DType::kU8));
+    layout.push_back({.name = name, .size = file->size(), .slots = {{first_output++, 0}}});
+  }
+}
 
 void Contents::Add(views::LogicalTensor tensor, DType dtype, int64_t group) {
   if (Dims key = TieKey(tensor); !key.empty()) {
@@ -183,11 +188,7 @@ formats::Layout Target::LayOut(Contents& contents, std::vector<std::string>& war
   } else {
     layout = LayOutTree(contents, specs, warnings);
   }
-  if (!is_folder_) return layout;
-  if (!contents.config.is_null()) {
-    layout.push_back(formats::FileLayout::OfText("config.json", contents.config.Dump(2) + "\n"));
-  }
-  AddSideFiles(contents, specs.size(), layout);
+  if (is_folder_) AddFolderFiles(contents, layout);
   return layout;
 }
 
@@ -198,15 +199,20 @@ WriteResult Target::Write(Contents contents, bool check_records, const JobOption
 
   io::Staging staging(path_, is_folder_ ? io::Staging::Kind::kFolder : io::Staging::Kind::kFile);
   exec::WriteLayout(layout, contents.tensors, staging, check_records, job);
+  Publish(staging);
+  return result;
+}
+
+void Target::Publish(io::Staging& staging) const {
   std::unordered_set<std::string> outdated;
   if (is_folder_ && io::IsFolder(path_)) {
     for (std::string& name : formats::hf::CheckpointEntries(path_))
       outdated.insert(std::move(name));
   }
   staging.Publish([&](const std::string& name) {
-    return outdated.contains(name) || quant::IsConfigFileName(name);
+    return outdated.contains(name) || quant::IsConfigFileName(name) ||
+           formats::sharded::IsFileName(name);
   });
-  return result;
 }
 
 }  // namespace tensorhaul::jobs

@@ -34,6 +34,9 @@ struct Contents {
   void Add(views::LogicalTensor tensor, DType dtype, int64_t group);
 };
 
+// Adds config.json and the side files to a folder's layout.
+void AddFolderFiles(Contents& contents, formats::Layout& layout);
+
 // Where an output goes, and the rules on what it may replace.
 class Target {
  public:
@@ -48,16 +51,20 @@ class Target {
   Target(std::filesystem::path path, std::optional<Format> format, Replace replace,
          const formats::Catalog* source = nullptr);
 
+  const std::filesystem::path& path() const { return path_; }
   Format format() const { return format_; }
   bool is_folder() const { return is_folder_; }
 
   // Lays out, writes and publishes. If it throws, the target is as it was.
   WriteResult Write(Contents contents, bool check_records, const JobOptions& job) const;
 
+  // The first and the last step of Write, for those who write the files in another way.
+  formats::Layout LayOut(Contents& contents, std::vector<std::string>& warnings) const;
+  void Publish(io::Staging& staging) const;
+
  private:
   void CheckApartFrom(const formats::Catalog& source) const;
   void CheckReplaceable(Replace replace) const;
-  formats::Layout LayOut(Contents& contents, std::vector<std::string>& warnings) const;
   formats::Layout LayOutTree(Contents& contents, std::span<const formats::TensorSpec> specs,
                              std::vector<std::string>& warnings) const;
 

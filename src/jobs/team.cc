@@ -1,0 +1,85 @@
+#include "jobs/team.h"
+
+#include <algorithm>
+#include <numeric>
+
+#include "base/crc.h"
+#include "base/fail.h"
+#include "io/folder.h"
+
+namespace tensorhaul::jobs {
+namespace {
+
+// Equal in two processes that would write the same tensors into the same places.
+std::string Fingerprint(const formats::Layout& layout, const Contents& contents) {
+  uint32_t crc = 0;
+  const auto add = [&](const std::string& text) { crc = Crc32(io::AsBytes(text), crc); };
+  for (const formats::TensorSpec& spec : exec::SpecsOf(contents.tensors)) {
+    add(fmt::format("{} {} {}\n", spec.name, DTypeName(spec.dtype), FormatDims(spec.shape)));
+  }
+  for (const formats::FileLayout& file : layout) add(fmt::format("{} {}\n", file.name, file.size));
+  return std::to_string(crc);
+}
+
+// The largest file that is left goes to the rank that has least.
+formats::Layout OwnFiles(const formats::Layout& layout, const Team& team) {
+  std::vector<size_t> order(layout.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](size_t f) { return layout[f].size; });
+  Dims bytes(team.size, 0);
+  std::vector<bool> own(layout.size());
+  for (const size_t f : order) {
+    const auto least = std::ranges::min_element(bytes);
+    *least += layout[f].size;
+    own[f] = least - bytes.begin() == team.rank;
+  }
+  formats::Layout files;
+  for (size_t f = 0; f < layout.size(); ++f) {
+    if (own[f]) files.push_back(layout[f]);
+  }
+  return files;
+}
+
+}  // namespace
+
+WriteResult WriteTogether(const Target& target, Contents contents, const Team& team,
+                          bool check_records, const JobOptions& job) {
+  const std::string path = target.path().string();
+  if (team.rank < 0 || team.rank >= team.size || !team.all_gather) {
+    Fail(ErrorKind::kInvalidArgument, "", "rank {} of {} is not in a team", team.rank, team.size);
+  }
+  const auto exchange = [&](const std::string& word) {
+    std::vector<std::string> words = team.all_gather(word);
+    if (std::ssize(words) != team.size) {
+      Fail(ErrorKind::kCancelled, path, "stopped, because another rank failed or died");
+    }
+    return words;
+  };
+  WriteResult result{.tensors = std::ssize(exec::SpecsOf(contents.tensors))};
+  const formats::Layout layout = target.LayOut(contents, result.warnings);
+  for (const formats::FileLayout& file : layout) result.bytes += file.size;
+  const std::string fingerprint = Fingerprint(layout, contents);
+  if (std::ranges::count(exchange(fingerprint), fingerprint) != team.size) {
+    Fail(ErrorKind::kInvalidArgument, path,
+         "the ranks would write different outputs; give each the same source and options");
+  }
+
+  const auto kind = target.is_folder() ? io::Staging::Kind::kFolder : io::Staging::Kind::kFile;
+  std::optional<io::Staging> staging;
+  if (team.rank == 0) staging.emplace(target.path(), kind).RequireSpace(result.bytes);
+  const std::string work = exchange(staging ? staging->work_folder().string() : "")[0];
+  if (!io::IsFolder(work)) {
+    Fail(ErrorKind::kNotFound, work,
+         "rank {} cannot see this folder; the output must be on a file system that all ranks "
+         "share, under the same path",
+         team.rank);
+  }
+  if (!staging) staging.emplace(target.path(), kind, work);
+  exec::WriteLayout(OwnFiles(layout, team), contents.tensors, *staging, check_records, job);
+  exchange("written");
+  if (team.rank == 0) target.Publish(*staging);
+  exchange("published");
+  return result;
+}
+
+}  // namespace tensorhaul::jobs
