@@ -1,6 +1,6 @@
 """Move tensors between checkpoint files, ranks and buffers."""
 
-from . import _core
+from . import _core, sharding, views
 from ._checkpoint import Checkpoint, LazyTensor, open
 from ._convert import convert
 from ._errors import (
@@ -45,4 +45,6 @@ __all__ = [
     "load_into",
     "open",
     "save",
+    "sharding",
+    "views",
 ]

@@ -2,35 +2,55 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from . import _frameworks
+from . import _core, _frameworks
 from ._arguments import BlockSize, Path, source_options
-from ._checkpoint import open_core
-from ._frameworks import Array
-from ._transfer import Read, fill
+from ._checkpoint import Checkpoint, LazyTensor
+from ._errors import InvalidArgumentError, warn
+from ._ranks import Ranks
+from ._targets import Target, describe
+from ._transfer import fill_together, mark_changed
 from ._trees import flatten
+from .views import _view
 
 
 class LoadResult(NamedTuple):
-    """As `load_state_dict` reports: targets that were not filled, and tensors that were not read."""
+    """As `load_state_dict` reports: the targets not filled, and the tensors not read."""
 
     missing_keys: list[str]
     unexpected_keys: list[str]
 
 
-def _identity(array: Array) -> Hashable:
-    """Equal for tied tensors."""
-    if _frameworks.is_torch(array) and array.data_ptr() != 0:
-        return array.device, array.data_ptr(), array.dtype, array.shape, array.stride()
-    return id(array)
+def _prepare(
+    target: Any, broadcast: bool, group: Any
+) -> tuple[Ranks, list[Target], list[str], list[Any]]:
+    """The ranks, which keep any error; the targets; those of other ranks; and the DTensors."""
+    arrays: dict[str, Any] = {}
+    early = Ranks()
+    with early.attempt():
+        arrays = {name: x for name, x in flatten(target).items() if _frameworks.is_array(x)}
+    dtensors = list(filter(_frameworks.is_dtensor, arrays.values()))
+    if group is not None or (broadcast and not dtensors):
+        ranks = Ranks.of_group(group)
+    else:
+        ranks = Ranks.of_meshes(list({id(t.device_mesh): t.device_mesh for t in dtensors}.values()))
+    ranks.error = early.error
+    targets: list[Target] = []
+    elsewhere: list[str] = []
+    with ranks.attempt():
+        targets, elsewhere = describe(arrays)
+    return ranks, targets, elsewhere, dtensors
 
 
 def load_into(
     target: Any,
-    path: Path,
+    path: Path | Mapping[str, LazyTensor] | None,
     strict: bool = True,
+    select: str | None = None,
+    broadcast: bool = False,
+    group: Any = None,
     *,
     dequantize: bool = True,
     verify: bool = True,
@@ -39,16 +59,48 @@ def load_into(
     variant: str | None = None,
     block_size: BlockSize = None,
 ) -> LoadResult:
-    """Fills a module, or a nested dict of tensors, in place, casting to each tensor's dtype.
+    """Fills a module, or a nested dict of tensors or DTensors, in place and in their own dtypes.
 
-    With `strict`, a target that the checkpoint lacks is an error. All names and shapes are checked
-    before the first byte is written. The other options are those of `open`.
+    Each rank reads only its own shards. Experts are fused or split to fit. `path` may also be a
+    mapping of names to lazy tensors, and `select` names the subtree to read. With `strict`, a
+    target that the checkpoint lacks is an error. All names and shapes are checked before the first
+    byte is written.
+
+    The ranks of `group`, else of the DTensors' mesh, must all call this, and an error on one is
+    raised on all. With `broadcast`, only the first of them reads, and the others' paths are
+    ignored. The other options are those of `open`.
     """
-    targets = {name: leaf for name, leaf in flatten(target).items() if _frameworks.is_array(leaf)}
-    checkpoint = open_core(path, source_options(weights, variant, block_size, verify), dequantize)
-    # Tied tensors are filled once, under the last name that the checkpoint has.
-    reads = {_identity(t): Read(name, t) for name, t in targets.items() if name in checkpoint}
-    missing = [Read(name, t) for name, t in targets.items() if _identity(t) not in reads]
-    fill(checkpoint, [*reads.values(), *(missing if strict else [])], threads)
-    unexpected = [name for name in checkpoint.names() if name not in targets]
-    return LoadResult([read.name for read in missing], unexpected)
+    warnings: list[str] = []
+
+    def open_source() -> _core.Checkpoint:
+        if path is None:
+            raise InvalidArgumentError("the path is None on a rank that must read the checkpoint")
+        if isinstance(path, Checkpoint):
+            checkpoint = path._core
+        elif isinstance(path, Mapping):
+            checkpoint = _core.compose([(name, _view(lazy)) for name, lazy in path.items()])
+        else:
+            options = source_options(weights, variant, block_size, verify)
+            checkpoint = _core.Checkpoint.open(path, options, bool(dequantize))
+            warnings.extend(checkpoint.warnings)
+        return _core.subtree(checkpoint, select) if select else checkpoint
+
+    ranks, targets, elsewhere, dtensors = _prepare(target, broadcast, group)
+    if elsewhere and not targets and not ranks.sets:
+        ranks.agree()
+        return LoadResult([], [])
+    if broadcast and ranks.sets:
+        from ._broadcast import broadcast_into
+
+        missing, unexpected = broadcast_into(targets, open_source, strict, threads, ranks)
+    else:
+        if ranks.error is None:
+            with ranks.attempt():
+                match = _core.match(open_source(), [t.parameter for t in targets], strict)
+        ranks.agree()
+        fill_together(match.checkpoint, [targets[i].read for i in match.to_read], threads, ranks)
+        missing, unexpected = match.missing, match.unexpected
+    mark_changed(dtensors)
+    warn(warnings)
+    others = set(elsewhere)
+    return LoadResult(missing, [name for name in unexpected if name not in others])

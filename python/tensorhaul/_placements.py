@@ -77,3 +77,14 @@ class Sharding:
 
     def __repr__(self) -> str:
         return f"Sharding(mesh={self._mesh}, placements={self._placements}, rank={self._rank})"
+
+
+def sharding_of(mesh: Any, placements: Sequence[Any]) -> Sharding | None:
+    """This rank's part on one of torch's device meshes; None if it is outside the mesh."""
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        return None
+    rank = 0
+    for position, size in zip(coordinate, mesh.shape, strict=True):
+        rank = rank * size + position
+    return Sharding(mesh.shape, placements, rank)

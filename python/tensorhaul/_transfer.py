@@ -2,13 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from . import _core, _frameworks
-from ._errors import UnsupportedError
+from ._errors import InvalidArgumentError, UnsupportedError
 from ._frameworks import Array, Framework
-from ._indexing import Ranges
+from ._indexing import Ranges, selected_shape
+from ._ranks import Ranks
+
+# Ranks compare notes after each has read about this much, so that an error soon stops them all.
+ROUND_BYTES = 2 << 30
 
 
 class Read(NamedTuple):
@@ -29,27 +33,102 @@ def framework_dtype(
     return found
 
 
+def is_staged(array: Array) -> bool:
+    """Whether it lies where the core cannot write."""
+    return _frameworks.is_torch(array) and not array.is_cpu
+
+
+def check_writable(array: Array, name: str) -> str:
+    """Raises unless the array can be filled. Returns the name of its dtype."""
+    if not _frameworks.is_torch(array):
+        return _frameworks.of(array, name).writable(array, name)[1]
+    framework = _frameworks.named("torch")
+    assert isinstance(framework, _frameworks.Torch)
+    framework.check_dense(array, name)
+    if array.is_conj() or array.is_neg():
+        raise InvalidArgumentError(f"tensor {name!r} is a lazily conjugated or negated view")
+    if 0 in array.stride() and array.numel() and not array.is_contiguous():
+        expanded = (
+            size > 1 for size, step in zip(array.shape, array.stride(), strict=True) if not step
+        )
+        if any(expanded):
+            raise InvalidArgumentError(f"tensor {name!r} has elements that share memory")
+    return str(array.dtype).removeprefix("torch.")
+
+
+def mark_changed(arrays: Iterable[Array]) -> None:
+    """Autograd must learn that what it may have saved has changed."""
+    for array in filter(_frameworks.is_torch, arrays):
+        import torch
+
+        torch.autograd.graph.increment_version(array)
+
+
+def _stage(
+    checkpoint: _core.Checkpoint, reads: Sequence[Read], threads: int | None
+) -> Callable[[], None]:
+    """Checks the reads, and returns what runs them."""
+    from . import _staging
+
+    requests = []
+    for name, destination, ranges in reads:
+        view = _core.View(checkpoint, name)
+        shape = view.info().shape if ranges is None else selected_shape(ranges)
+        if shape != list(destination.shape):
+            raise InvalidArgumentError(
+                f"{checkpoint.path}: the part wanted of tensor {name!r} has shape {shape}, "
+                f"but its destination has shape {list(destination.shape)}"
+            )
+        requests.append((view, check_writable(destination, name), ranges, 0))
+    stream = _core.Stream(requests, _staging.BATCH_BYTES)
+    steps = [step[0] for step in _staging.schedule(stream, [(0, i) for i in range(len(reads))], 0)]
+
+    def run() -> None:
+        alone = Ranks()
+        largest = max((step.size for step in steps), default=0)
+        _staging.Mover([r.destination for r in reads], largest, alone, stream, threads).run(steps)
+        alone.agree()
+        stream.finish(threads)
+
+    return run
+
+
 def fill(
     checkpoint: _core.Checkpoint, reads: Sequence[Read], threads: int | None, fresh: bool = False
 ) -> None:
     """Fills each destination in place. `fresh` says that they are all newly allocated."""
     requests = []
-    uploads = []
-    tensors = []
-    for name, destination, ranges in reads:
-        framework = _frameworks.of(destination, name)
-        if _frameworks.is_torch(destination):
-            tensors.append(destination)
-            if not destination.is_cpu and not destination.is_meta:
-                uploads.append((destination, framework.empty(destination.shape, destination.dtype)))
-                destination = uploads[-1][1]
-        requests.append((name, *framework.writable(destination, name), ranges))
+    staged = []
+    for read in reads:
+        name, destination, ranges = read
+        if is_staged(destination):
+            staged.append(read)
+        else:
+            exported = _frameworks.of(destination, name).writable(destination, name)
+            requests.append((name, *exported, ranges))
+    upload = _stage(checkpoint, staged, threads) if staged else None
     checkpoint.read(requests, fresh, threads)
-    for destination, staged in uploads:
-        destination.detach().copy_(staged)
-    if tensors and not fresh:
-        import torch
+    if upload is not None:
+        upload()
+    if not fresh:
+        mark_changed(read.destination for read in reads)
 
-        # Autograd must learn that what it may have saved has changed.
-        for tensor in tensors:
-            torch.autograd.graph.increment_version(tensor)
+
+def fill_together(
+    checkpoint: _core.Checkpoint, reads: Sequence[Read], threads: int | None, ranks: Ranks
+) -> None:
+    """Each rank fills its own destinations, and an error stops them all."""
+    rounds: list[list[Read]] = [[]]
+    size = 0
+    for read in reads:
+        if size >= ROUND_BYTES and ranks.sets:
+            rounds.append([])
+            size = 0
+        rounds[-1].append(read)
+        size += read.destination.nbytes
+    more = True
+    while more:
+        if rounds:
+            with ranks.attempt():
+                fill(checkpoint, rounds.pop(0), threads)
+        more = ranks.agree(bool(rounds))

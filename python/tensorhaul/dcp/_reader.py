@@ -25,7 +25,7 @@ from .. import _core, _frameworks
 from .._arguments import Path
 from .._errors import InvalidArgumentError
 from .._indexing import Ranges
-from .._placements import Sharding
+from .._targets import local_ranges
 from .._transfer import Read, fill
 
 
@@ -42,17 +42,15 @@ def describe(tensors: Iterable[_core.TensorInfo]) -> dict[str, STORAGE_TYPES]:
     return described
 
 
+def _is_strided(target: Any) -> bool:
+    return _frameworks.is_dtensor(target) and any(
+        hasattr(placement, "split_factor") for placement in target.placements
+    )
+
+
 def _local_read(name: str, dtensor: Any) -> Read | None:
-    mesh = dtensor.device_mesh
-    coordinate = mesh.get_coordinate()
-    if coordinate is None:
-        return None
-    rank = 0
-    for position, size in zip(coordinate, mesh.shape, strict=True):
-        rank = rank * size + position
-    intervals = Sharding(mesh.shape, dtensor.placements, rank).intervals(dtensor.shape)
-    ranges: Ranges = [[(start, stop, 1) for start, stop in pairs] for pairs in intervals]
-    return Read(name, dtensor.to_local().detach(), ranges)
+    ranges = local_ranges(dtensor)
+    return None if ranges is None else Read(name, dtensor.to_local().detach(), ranges)
 
 
 def resolve(item: ReadItem, planner: LoadPlanner) -> Read | None:
@@ -60,13 +58,24 @@ def resolve(item: ReadItem, planner: LoadPlanner) -> Read | None:
     name = item.storage_index.fqn
     target = getattr(planner, "state_dict", {}).get(item.dest_index.fqn)
     # torch's planner gives a wrong box for a strided placement, so the placements decide.
-    if _frameworks.is_dtensor(target) and any(
-        hasattr(p, "split_factor") for p in target.placements
-    ):
+    if _is_strided(target):
         return _local_read(name, target)
-    spans = zip(item.storage_offsets, item.lengths, strict=True)
-    ranges: Ranges = [[(start, start + length, 1)] for start, length in spans]
+    # An item's offsets count from the origin of the chunk that the metadata lists.
+    origin = item.storage_index.offset or [0] * len(item.lengths)
+    spans = zip(origin, item.storage_offsets, item.lengths, strict=True)
+    ranges: Ranges = [[(base + at, base + at + length, 1)] for base, at, length in spans]
     return Read(name, planner.resolve_tensor(item).detach(), ranges)
+
+
+def unplanned(plan: LoadPlan, planner: LoadPlanner) -> list[Read]:
+    """The strided shards that have no item, because their wrong box lay outside the tensor."""
+    planned = {item.dest_index.fqn for item in plan.items}
+    reads = (
+        _local_read(name, target)
+        for name, target in getattr(planner, "state_dict", {}).items()
+        if name not in planned and _is_strided(target)
+    )
+    return [read for read in reads if read is not None and read.destination.numel()]
 
 
 def finished() -> Future[None]:
@@ -77,6 +86,8 @@ def finished() -> Future[None]:
 
 class EngineReader(StorageReader):
     """Fills all of a plan's tensors with one call to the engine."""
+
+    _opened: _core.Checkpoint | None = None
 
     def __init__(self, path: Path, threads: int | None = None) -> None:
         self._threads = threads
@@ -105,7 +116,7 @@ class EngineReader(StorageReader):
                 raise InvalidArgumentError(f"{checkpoint_id}: only local paths can be read")
             self.path = checkpoint_id
         self.load_id = str(uuid.uuid4())
-        self._opened: _core.Checkpoint | None = None
+        self._opened = None
 
     def _describe(self) -> dict[str, STORAGE_TYPES]:
         return describe(self._checkpoint.tensors())
@@ -131,7 +142,8 @@ class EngineReader(StorageReader):
 
     def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
         resolved = [(item, resolve(item, planner)) for item in plan.items]
-        self._fill([read for _, read in resolved if read is not None])
+        extra = [read for read in unplanned(plan, planner) if read.name in self._checkpoint]
+        self._fill([read for _, read in resolved if read is not None] + extra)
         for item, read in resolved:
             if read is not None:
                 planner.commit_tensor(item, read.destination)

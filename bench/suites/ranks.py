@@ -1,0 +1,153 @@
+"""Loading on two gloo ranks with one thread each, and planning one rank of many."""
+
+import json
+import os
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
+from torch.distributed.checkpoint import format_utils
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, zeros
+from torch.testing._internal.distributed.fake_pg import FakeStore
+
+import tensorhaul
+import tensorhaul.dcp
+from harness import Row, best_seconds, check_equal, versus
+
+RANKS = 2
+FP8 = {f"layers.{i}.weight": (4096, 8192) for i in range(32)}
+# Half of the tensors are small, as a model's norms and biases are.
+PICKLED = {f"layers.{i}.weight": (2048, 4096) for i in range(64)}
+PICKLED |= {f"layers.{i}.bias": (2048,) for i in range(64)}
+
+
+def write_inputs(folder: Path) -> None:
+    codes = (torch.randn(128, 8192) * 100).clamp(-448, 448).to(torch.float8_e4m3fn)
+    stored = {name: codes.repeat(32, 1) for name in FP8}
+    stored |= {name + "_scale_inv": torch.rand(32, 64) * 1e-3 + 1e-4 for name in FP8}
+    (folder / "fp8").mkdir()
+    save_file(stored, folder / "fp8/model.safetensors")
+    index = {"weight_map": dict.fromkeys(stored, "model.safetensors")}
+    (folder / "fp8/model.safetensors.index.json").write_text(json.dumps(index))
+    del stored
+    values = torch.randn(2048 * 4096).bfloat16()
+    saved = {name: values[: torch.Size(s).numel()].view(s).clone() for name, s in PICKLED.items()}
+    torch.save(saved, folder / "model.pt")
+
+
+def seconds(run: Callable[[], object], repeats: int) -> float:
+    """The fastest run, until the last rank is done."""
+    times = []
+    for _ in range(repeats):
+        dist.barrier()
+        start = time.perf_counter()
+        run()
+        dist.barrier()
+        times.append(time.perf_counter() - start)
+    return min(times)
+
+
+def resident_bytes(field: str) -> int:
+    lines = Path("/proc/self/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024
+
+
+def extra_memory(run: Callable[[], object]) -> str:
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident_bytes("VmRSS")
+    run()
+    return f"{(resident_bytes('VmHWM') - before) / 1e6:,.0f} MB"
+
+
+def sharded(folder: Path, dim: int) -> Iterator[Row]:
+    mesh = init_device_mesh("cpu", (RANKS,))
+    options = {"dtype": torch.bfloat16, "device_mesh": mesh, "placements": [Shard(dim)]}
+    ours, theirs = ({name: zeros(s, **options) for name, s in FP8.items()} for _ in range(2))
+    own = seconds(lambda: tensorhaul.load_into(ours, folder, threads=1), 5)
+    reader = dcp.QuantizedHuggingFaceStorageReader(str(folder), target_dtype=torch.bfloat16)
+    peer = seconds(lambda: dcp.load(theirs, storage_reader=reader), 2)
+    check_equal(*({name: t.to_local() for name, t in side.items()} for side in (ours, theirs)))
+    peers = {"dcp.load, torch's quantized reader": peer}
+    yield from versus(f"1 GiB of FP8 into Shard({dim})", own, peers)
+
+
+def broadcast(path: Path) -> Iterator[Row]:
+    ours, theirs = (
+        {name: torch.zeros(s, dtype=torch.bfloat16) for name, s in PICKLED.items()}
+        for _ in range(2)
+    )
+
+    def under_dcp(module: object, state: dict[str, torch.Tensor]) -> Callable[[], None]:
+        return lambda: dcp.load(
+            state,
+            storage_reader=module.BroadcastingTorchSaveReader(),
+            planner=module.DynamicMetaLoadPlanner(),
+            checkpoint_id=path,
+        )
+
+    def direct() -> None:
+        tensorhaul.load_into(ours, path, broadcast=True, threads=1)
+
+    own_memory, peer_memory = map(extra_memory, (direct, under_dcp(format_utils, theirs)))
+    check_equal(ours, theirs)
+    peer = {"torch's reader": seconds(under_dcp(format_utils, theirs), 3)}
+    yield from versus("Broadcast 1 GiB of torch.save", seconds(direct, 5), peer)
+    yield from versus("The same under dcp.load", seconds(under_dcp(tensorhaul.dcp, ours), 5), peer)
+    yield Row("The coordinator's memory beyond its targets", own_memory, *peer, peer_memory)
+
+
+def rank_main(rank: int, folder: Path) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    cpus = sorted(os.sched_getaffinity(0))
+    os.sched_setaffinity(0, [cpus[rank % len(cpus)]])
+    torch.set_num_threads(1)
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
+    rows = [*broadcast(folder / "model.pt")]
+    rows += [row for dim in (0, 1) for row in sharded(folder / "fp8", dim)]
+    if rank == 0:
+        (folder / "rows.json").write_text(json.dumps([list(vars(row).values()) for row in rows]))
+    dist.destroy_process_group()
+
+
+def planning(folder: Path) -> Iterator[Row]:
+    """The names of DeepSeek-V3's experts, on tensors so small that reading them takes no time."""
+    folder.mkdir()
+    layers, experts = 59, 257
+    stored = {}
+    for layer in range(layers):
+        for expert in range(experts):
+            for projection in "gate", "up", "down":
+                name = f"model.layers.{layer}.mlp.experts.{expert}.{projection}_proj.weight"
+                stored[name] = torch.empty(8, 8, dtype=torch.float8_e4m3fn)
+                stored[name + "_scale_inv"] = torch.empty(1, 1)
+    save_file(stored, folder / "model.safetensors")
+    opening = {"opening them": best_seconds(lambda: tensorhaul.open(folder))}
+
+    dist.init_process_group("fake", store=FakeStore(), rank=77, world_size=1024)
+    mesh = init_device_mesh("cpu", (256, 4))
+    model = {
+        f"model.layers.{layer}.mlp.experts.{name}": zeros(
+            (experts, rows, 8), device_mesh=mesh, placements=[Shard(0), Shard(1)]
+        )
+        for layer in range(layers)
+        for name, rows in [("gate_up_proj", 16), ("down_proj", 8)]
+    }
+    checkpoint = tensorhaul.open(folder)
+    own = best_seconds(lambda: tensorhaul.load_into(model, checkpoint, threads=1))
+    dist.destroy_process_group()
+    yield from versus(f"Plan one rank of 1,024 over {len(stored):,} tensors", own, opening)
+    sharding = tensorhaul.Sharding(1024, [tensorhaul.Shard(0)], 77)
+    own = best_seconds(lambda: sum(len(sharding.intervals(t.shape)) for t in checkpoint.values()))
+    yield from versus("Sharding.intervals of each, from Python", own, opening)
+
+
+def run(folder: Path) -> Iterator[Row]:
+    yield from planning(folder / "many")
+    write_inputs(folder)
+    torch.multiprocessing.spawn(rank_main, (folder,), RANKS)
+    yield from (Row(*fields) for fields in json.loads((folder / "rows.json").read_text()))

@@ -1,0 +1,93 @@
+"""What a rank wants filled: its own part of each tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping
+from typing import Any, NamedTuple, TypeAlias
+
+from . import _frameworks
+from ._errors import Error, InvalidArgumentError
+from ._frameworks import Array
+from ._indexing import Ranges, from_intervals, selected_shape
+from ._placements import sharding_of
+from ._transfer import Read, check_writable
+
+# What the core matches against a checkpoint: a name, a dtype, the whole's shape, and a number that
+# tied tensors share.
+Parameter: TypeAlias = tuple[str, str, tuple[int, ...], int]
+
+
+class Target(NamedTuple):
+    parameter: Parameter
+    read: Read
+
+
+def local_ranges(dtensor: Any) -> Ranges | None:
+    """What this rank holds of a DTensor; None if it is outside the mesh."""
+    sharding = sharding_of(dtensor.device_mesh, dtensor.placements)
+    return None if sharding is None else from_intervals(sharding.intervals(dtensor.shape))
+
+
+def _identity(array: Array) -> Hashable:
+    """Equal for tied tensors, also for empty shards, which have no address."""
+    if not _frameworks.is_torch(array):
+        return id(array)
+    if array.device.type in ("lazy", "xla"):
+        return id(array)
+    place = array.data_ptr() or (array.untyped_storage()._cdata, array.storage_offset())
+    return array.device, place, array.dtype, array.shape, array.stride()
+
+
+class _Shards:
+    """Finds DTensors' local parts. A model has many tensors but few layouts."""
+
+    def __init__(self) -> None:
+        self._known: dict[Hashable, tuple[Ranges, tuple[int, ...]] | None] = {}
+
+    def read(self, name: str, dtensor: Any) -> Read | None:
+        key = id(dtensor.device_mesh), dtensor.placements, dtensor.shape
+        if key not in self._known:
+            try:
+                held = local_ranges(dtensor)
+            except Error as error:
+                raise type(error)(f"tensor {name!r}: {error}") from None
+            self._known[key] = None if held is None else (held, tuple(selected_shape(held)))
+        known = self._known[key]
+        if known is None:
+            return None
+        # to_local() costs more than planning the read.
+        local = dtensor._local_tensor
+        if local.shape != known[1]:
+            raise InvalidArgumentError(
+                f"tensor {name!r} has the local shape {list(local.shape)}, but "
+                f"{dtensor.placements} of {list(dtensor.shape)} give this rank {list(known[1])}"
+            )
+        return Read(name, local, known[0])
+
+
+def describe(arrays: Mapping[str, Array]) -> tuple[list[Target], list[str]]:
+    """The targets, and the names of the DTensors whose mesh this rank is not in."""
+    targets = []
+    elsewhere = []
+    problems: list[Error] = []
+    shards = _Shards()
+    ties: dict[Hashable, int] = {}
+    for name, array in arrays.items():
+        try:
+            read = shards.read(name, array) if _frameworks.is_dtensor(array) else Read(name, array)
+            if read is None:
+                elsewhere.append(name)
+                continue
+            dtype = check_writable(read.destination, name)
+        except Error as problem:
+            problems.append(problem)
+            continue
+        shape = tuple(array.shape)
+        tie = ties.setdefault((_identity(read.destination), shape), len(ties))
+        targets.append(Target((name, dtype, shape, tie), read))
+    if len(problems) > 1:
+        listed = "".join(f"\n  {problem}" for problem in problems)
+        raise type(problems[0])(f"{len(problems)} tensors cannot be filled:{listed}")
+    if problems:
+        raise problems[0]
+    return targets, elsewhere

@@ -1,0 +1,91 @@
+"""A storage reader for a file that only one rank can see."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+from torch.distributed.checkpoint.metadata import Metadata
+from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner, ReadItem
+from torch.distributed.checkpoint.storage import StorageReader
+from torch.futures import Future
+
+from .. import _core
+from .._arguments import Path, source_options
+from .._broadcast import broadcast_into
+from .._checkpoint import open_core
+from .._errors import InvalidArgumentError, UnsupportedError
+from .._ranks import Ranks
+from .._targets import Target
+from .._transfer import Read, check_writable
+from ._reader import finished, resolve, unplanned
+
+
+def _target(read: Read, whole: Any) -> Target:
+    dtype = check_writable(read.destination, read.name)
+    return Target((read.name, dtype, tuple(whole.shape), -1), read)
+
+
+class BroadcastingTorchSaveReader(StorageReader):
+    """Streams a checkpoint from one rank, and sends each other rank only its own shards.
+
+    Use it with `DynamicMetaLoadPlanner`. `group` must be the process group that `dcp.load` is
+    given, and `coordinator_rank` counts within it. The other ranks' `checkpoint_id` is ignored.
+    """
+
+    def __init__(
+        self, checkpoint_id: Path | None = None, coordinator_rank: int = 0, group: Any = None
+    ) -> None:
+        self.checkpoint_id = checkpoint_id
+        self.coordinator_rank = coordinator_rank
+        self.group = group
+
+    def read_metadata(self, *args: Any, **kwargs: Any) -> Metadata:
+        """Empty: the planner describes the state dict, and `read_data` checks the file."""
+        return Metadata(state_dict_metadata={})
+
+    def set_up_storage_reader(
+        self, metadata: Metadata, is_coordinator: bool, *args: Any, **kwargs: Any
+    ) -> None:
+        self.is_coordinator = is_coordinator
+
+    def prepare_local_plan(self, plan: LoadPlan) -> LoadPlan:
+        return plan
+
+    def prepare_global_plan(self, global_plan: list[LoadPlan]) -> list[LoadPlan]:
+        return global_plan
+
+    def reset(self, checkpoint_id: Path | None = None) -> None:
+        self.checkpoint_id = checkpoint_id
+
+    @classmethod
+    def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:
+        return os.path.isfile(checkpoint_id)
+
+    def _open(self) -> _core.Checkpoint:
+        if self.checkpoint_id is None:
+            raise InvalidArgumentError("checkpoint_id must be set on the coordinator")
+        return open_core(self.checkpoint_id, source_options(), dequantize=True)
+
+    def _resolve(self, item: ReadItem, planner: LoadPlanner) -> Read | None:
+        if item.type is LoadItemType.BYTE_IO:
+            raise UnsupportedError(
+                f"{item.storage_index.fqn!r} is not a tensor, "
+                f"and {type(self).__name__} only supports loading Tensors"
+            )
+        return resolve(item, planner)
+
+    def read_data(self, plan: LoadPlan, planner: LoadPlanner) -> Future[None]:
+        ranks = Ranks.of_group(self.group, self.coordinator_rank)
+        state = getattr(planner, "state_dict", {})
+        resolved: list[tuple[ReadItem, Read]] = []
+        targets: list[Target] = []
+        with ranks.attempt():
+            pairs = ((item, self._resolve(item, planner)) for item in plan.items)
+            resolved = [(item, read) for item, read in pairs if read is not None]
+            targets = [_target(read, state[item.dest_index.fqn]) for item, read in resolved]
+            targets += [_target(read, state[read.name]) for read in unplanned(plan, planner)]
+        broadcast_into(targets, self._open, True, None, ranks)
+        for item, read in resolved:
+            planner.commit_tensor(item, read.destination)
+        return finished()

@@ -1,0 +1,116 @@
+"""Builds a transformers model from a checkpoint of any format."""
+
+from __future__ import annotations
+
+import copy
+import pathlib
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+import transformers
+
+from . import _core, _indexing
+from ._arguments import BlockSize, Path, source_options
+from ._checkpoint import LazyTensor, open_core
+from ._errors import InvalidArgumentError, NotFoundError
+
+__all__ = ["from_pretrained"]
+
+# A config would take these as its own settings.
+_LOADER_KEYWORDS = ("dtype", "torch_dtype", "quantization_config", "distributed_config")
+
+
+class _Weight(LazyTensor):
+    """Dequantizes to the model's dtype, since a cast from the checkpoint's would round twice."""
+
+    read_as: torch.dtype | None = None
+
+    def __getitem__(self, index: Any) -> Any:
+        ranges, shape = _indexing.from_index(index, self.get_shape(), self.name)
+        return self._read_new(ranges, self.read_as if self.scheme else None).reshape(shape)
+
+    def is_floating_point(self) -> bool:
+        return bool(self.dtype.is_floating_point)
+
+
+def _config_folder(path: Path) -> pathlib.Path:
+    given = pathlib.Path(path)
+    for folder in (given / "huggingface", given) if given.is_dir() else (given.parent,):
+        if (folder / "config.json").is_file():
+            return folder
+    raise NotFoundError(f"{path}: there is no config.json with it; pass config=")
+
+
+def _without_quantization(config: Any) -> Any:
+    vars(config).pop("quantization_config", None)
+    for value in vars(config).values():
+        if isinstance(value, transformers.PreTrainedConfig):
+            _without_quantization(value)
+    return config
+
+
+def _model_class(config: Any, path: Path) -> Any:
+    for name in config.architectures or ():
+        # FSDP2 puts its own name before that of a class that it has sharded.
+        if found := getattr(
+            transformers, name, getattr(transformers, name.removeprefix("FSDP"), None)
+        ):
+            return found
+    raise InvalidArgumentError(
+        f"{path}: the config's architectures, {config.architectures}, name no class of "
+        "transformers; pass model_class="
+    )
+
+
+def _wide_dtype(dtype: Any, config: Any) -> torch.dtype | None:
+    dtype = dtype.get("") if isinstance(dtype, Mapping) else dtype
+    dtype = config.dtype if dtype in (None, "auto") else dtype
+    dtype = getattr(torch, dtype, None) if isinstance(dtype, str) else dtype
+    wide = torch.bfloat16, torch.float16, torch.float32, torch.float64
+    return dtype if dtype in wide else None
+
+
+def from_pretrained(
+    path: Path,
+    *,
+    model_class: Any = None,
+    config: Any = None,
+    select: str | None = None,
+    verify: bool = True,
+    threads: int | None = None,
+    weights: Path | None = None,
+    variant: str | None = None,
+    block_size: BlockSize = None,
+    **kwargs: Any,
+) -> Any:
+    """The model, dequantized, and sharded if `distributed_config` says so.
+
+    `config` is a config or a folder with one, and by default the one beside the checkpoint.
+    `model_class` is a concrete class, and by default the one that the config names. `select` names
+    the subtree that holds the model. Other keywords are those of `open`, or of the class's own
+    `from_pretrained`.
+    """
+    checkpoint = open_core(path, source_options(weights, variant, block_size, verify), True)
+    if select:
+        checkpoint = _core.subtree(checkpoint, select)
+    if isinstance(config, transformers.PreTrainedConfig):
+        config = copy.deepcopy(config)
+    else:
+        folder = _config_folder(path if config is None else config)
+        # Keywords that are settings of the config change it, as in transformers.
+        own = {key: kwargs.pop(key) for key in _LOADER_KEYWORDS if key in kwargs}
+        config, kwargs = transformers.AutoConfig.from_pretrained(
+            folder, return_unused_kwargs=True, **kwargs
+        )
+        kwargs = {k: v for k, v in kwargs.items() if k not in ("name_or_path", "_from_auto")} | own
+        if "generation_config" not in kwargs and (folder / "generation_config.json").is_file():
+            kwargs["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
+    read_as = _wide_dtype(kwargs.get("dtype", kwargs.get("torch_dtype")), config)
+    state = {name: _Weight(checkpoint, name, "torch", threads) for name in checkpoint.names()}
+    for weight in state.values():
+        weight.read_as = read_as
+    model_class = model_class or _model_class(config, path)
+    return model_class.from_pretrained(
+        None, config=_without_quantization(config), state_dict=state, **kwargs
+    )

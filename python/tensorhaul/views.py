@@ -1,0 +1,59 @@
+"""Lazy tensors made of others, for checkpoints whose layout is not the model's.
+
+Nothing is read until the result is, and then only the part that is asked for. `load_into` takes a
+dict of lazy tensors in place of a path.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from . import _core
+from ._checkpoint import LazyTensor
+from ._errors import InvalidArgumentError, WrongTypeError
+
+__all__ = ["concatenate", "split", "stack", "transpose", "unstack"]
+
+
+def _view(tensor: LazyTensor) -> _core.View:
+    if not isinstance(tensor, LazyTensor):
+        raise WrongTypeError(f"expected a lazy tensor, not a {type(tensor).__name__}")
+    return _core.View(tensor._checkpoint, tensor.name)
+
+
+def _lazy(view: _core.View, like: LazyTensor) -> LazyTensor:
+    name = view.info().name
+    return LazyTensor(_core.compose([(name, view)]), name, like._framework, like._threads)
+
+
+def stack(tensors: Iterable[LazyTensor], dim: int = 0) -> LazyTensor:
+    """As `torch.stack`."""
+    listed = list(tensors)
+    return _lazy(_core.View.stack([_view(tensor) for tensor in listed], dim), listed[0])
+
+
+def concatenate(tensors: Iterable[LazyTensor], dim: int = 0) -> LazyTensor:
+    """As `torch.cat`."""
+    listed = list(tensors)
+    return _lazy(_core.View.concatenate([_view(tensor) for tensor in listed], dim), listed[0])
+
+
+def split(tensor: LazyTensor, sizes: int | Sequence[int], dim: int = 0) -> list[LazyTensor]:
+    """As `torch.split`: `sizes` is the size of each piece, or a list of them."""
+    view = _view(tensor)
+    if isinstance(sizes, int):
+        if sizes < 1:
+            raise InvalidArgumentError(f"tensor {tensor.name!r} cannot be split by {sizes}")
+        whole = tensor.shape[dim] if -tensor.ndim <= dim < tensor.ndim else 0
+        sizes = [min(sizes, whole - start) for start in range(0, whole, sizes)] or [0]
+    return [_lazy(piece, tensor) for piece in view.split(list(sizes), dim)]
+
+
+def unstack(tensor: LazyTensor, dim: int = 0) -> list[LazyTensor]:
+    """As `torch.unbind`."""
+    return [_lazy(piece, tensor) for piece in _view(tensor).unstack(dim)]
+
+
+def transpose(tensor: LazyTensor, dim0: int = -2, dim1: int = -1) -> LazyTensor:
+    """As `torch.transpose`."""
+    return _lazy(_view(tensor).transpose(dim0, dim1), tensor)
