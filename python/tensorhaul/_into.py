@@ -12,7 +12,7 @@ from ._errors import InvalidArgumentError, warn
 from ._ranks import Ranks
 from ._targets import Target, describe
 from ._transfer import fill_together, mark_changed
-from ._trees import flatten
+from ._trees import Tree
 from .views import _view
 
 
@@ -23,25 +23,10 @@ class LoadResult(NamedTuple):
     unexpected_keys: list[str]
 
 
-def _prepare(
-    target: Any, broadcast: bool, group: Any
-) -> tuple[Ranks, list[Target], list[str], list[Any]]:
-    """The ranks, which keep any error; the targets; those of other ranks; and the DTensors."""
-    arrays: dict[str, Any] = {}
-    early = Ranks()
-    with early.attempt():
-        arrays = {name: x for name, x in flatten(target).items() if _frameworks.is_array(x)}
-    dtensors = list(filter(_frameworks.is_dtensor, arrays.values()))
+def _ranks_for(dtensors: list[Any], broadcast: bool, group: Any) -> Ranks:
     if group is not None or (broadcast and not dtensors):
-        ranks = Ranks.of_group(group)
-    else:
-        ranks = Ranks.of_meshes(list({id(t.device_mesh): t.device_mesh for t in dtensors}.values()))
-    ranks.error = early.error
-    targets: list[Target] = []
-    elsewhere: list[str] = []
-    with ranks.attempt():
-        targets, elsewhere = describe(arrays)
-    return ranks, targets, elsewhere, dtensors
+        return Ranks.of_group(group)
+    return Ranks.of_meshes(list({id(t.device_mesh): t.device_mesh for t in dtensors}.values()))
 
 
 def load_into(
@@ -85,7 +70,17 @@ def load_into(
             warnings.extend(checkpoint.warnings)
         return _core.subtree(checkpoint, select) if select else checkpoint
 
-    ranks, targets, elsewhere, dtensors = _prepare(target, broadcast, group)
+    # An error here must wait until it is known which ranks are to hear of it.
+    tree, early = Tree({}), Ranks()
+    with early.attempt():
+        tree = Tree(target)
+    dtensors = list(filter(_frameworks.is_dtensor, tree.arrays.values()))
+    ranks = _ranks_for(dtensors, broadcast, group)
+    ranks.error = early.error
+    targets: list[Target] = []
+    elsewhere: list[str] = []
+    with ranks.attempt():
+        targets, elsewhere = describe(tree.arrays)
     if elsewhere and not targets and not ranks.sets:
         ranks.agree()
         return LoadResult([], [])
@@ -101,6 +96,9 @@ def load_into(
         fill_together(match.checkpoint, [targets[i].read for i in match.to_read], threads, ranks)
         missing, unexpected = match.missing, match.unexpected
     mark_changed(dtensors)
+    with ranks.attempt():
+        tree.hand_back()
+    ranks.agree()
     warn(warnings)
     others = set(elsewhere)
     return LoadResult(missing, [name for name in unexpected if name not in others])

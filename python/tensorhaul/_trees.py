@@ -1,30 +1,74 @@
-"""Dotted names for the leaves of nested containers."""
+"""The tensors of modules and nested containers, by dotted name."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
-from ._errors import InvalidArgumentError, WrongTypeError
+from . import _frameworks
+from ._errors import InvalidArgumentError, UnsupportedError, WrongTypeError
+from ._frameworks import Array
 
 
-def _leaves(node: Any, name: str) -> Iterator[tuple[str, Any]]:
-    if isinstance(node, Mapping | list | tuple):
-        for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
-            yield from _leaves(child, f"{name}{key}.")
-    else:
-        yield name[:-1], node
+def _storage(tensor: Any) -> Hashable:
+    local = tensor._local_tensor if _frameworks.is_dtensor(tensor) else tensor
+    try:
+        return int(local.untyped_storage()._cdata)
+    except RuntimeError:
+        # Sparse tensors, and those of some devices, show none.
+        return id(tensor)
 
 
-def flatten(tree: Any) -> dict[str, Any]:
-    """The leaves of a module's state or of nested dicts and lists, by dotted name."""
-    if hasattr(tree, "state_dict"):
-        tree = tree.state_dict()
-    if not isinstance(tree, Mapping):
-        raise WrongTypeError(f"expected a module or a dict of tensors, not a {type(tree).__name__}")
-    flat: dict[str, Any] = {}
-    for name, leaf in _leaves(tree, ""):
-        if name in flat:
-            raise InvalidArgumentError(f"two entries have the dotted name {name!r}")
-        flat[name] = leaf
-    return flat
+def _copies(module: Any, state: Mapping[str, Any]) -> set[str]:
+    """The entries that are not the module's own memory, because a hook made them."""
+    own = {_storage(tensor) for tensor in (*module.parameters(), *module.buffers())}
+    return {
+        name
+        for name, value in state.items()
+        if (_storage(value) not in own if _frameworks.is_torch(value) else _holds_arrays(value))
+    }
+
+
+def _holds_arrays(value: Any) -> bool:
+    if isinstance(value, Mapping | list | tuple):
+        return any(map(_holds_arrays, value.values() if isinstance(value, Mapping) else value))
+    return _frameworks.is_array(value)
+
+
+class Tree:
+    """Anything with a `state_dict` method counts as its state, at any depth."""
+
+    def __init__(self, root: Any) -> None:
+        if not isinstance(root, Mapping) and not hasattr(root, "state_dict"):
+            kind = type(root).__name__
+            raise WrongTypeError(f"expected a module or a dict of tensors, not a {kind}")
+        self.arrays: dict[str, Array] = {}
+        self._owners: list[tuple[Any, Any]] = []
+        self._add(root, "")
+
+    def _add(self, node: Any, prefix: str) -> None:
+        if _frameworks.is_array(node):
+            if prefix[:-1] in self.arrays:
+                raise InvalidArgumentError(f"two entries have the dotted name {prefix[:-1]!r}")
+            self.arrays[prefix[:-1]] = node
+        elif callable(getattr(node, "state_dict", None)):
+            state = node.state_dict()
+            self._add(state, prefix)
+            self._owners.append((node, state))
+        elif isinstance(node, Mapping | list | tuple):
+            for key, child in node.items() if isinstance(node, Mapping) else enumerate(node):
+                self._add(child, f"{prefix}{key}.")
+
+    def hand_back(self) -> None:
+        """Gives each object its filled state, unless that was its own memory all along."""
+        for owner, state in self._owners:
+            if not hasattr(owner, "named_buffers"):
+                if hasattr(owner, "load_state_dict"):
+                    owner.load_state_dict(state)
+            elif copies := _copies(owner, state):
+                ignored = owner.load_state_dict(state, strict=False).unexpected_keys
+                if lost := sorted(copies.intersection(ignored)):
+                    raise UnsupportedError(
+                        f"{type(owner).__name__}.state_dict() gives copies that its "
+                        f"load_state_dict() does not take back, so these are not filled: {lost}"
+                    )
