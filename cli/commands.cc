@@ -28,6 +28,16 @@ auto WithProgress(const Arguments& arguments, const Work& work) {
   return work(job);
 }
 
+void PrintWorstErrors(const std::vector<QuantizationError>& errors) {
+  constexpr size_t kShown = 5;
+  if (errors.empty()) return;
+  Print(fmt::format("Quantized {} weight{}. The largest relative errors:\n", errors.size(),
+                    errors.size() == 1 ? "" : "s"));
+  for (size_t i = 0; i < errors.size() && i < kShown; ++i) {
+    Print(fmt::format("{:7.2f}%  {}\n", 100 * errors[i].relative_error, Printable(errors[i].name)));
+  }
+}
+
 // Runs a command that takes convert's arguments.
 template <typename Command>
 int Write(const Arguments& arguments, const Command& command) {
@@ -46,6 +56,7 @@ int Write(const Arguments& arguments, const Command& command) {
   Print(fmt::format("Wrote {} tensor{} ({}) to {} in {:.2f} s\n", result.tensors,
                     result.tensors == 1 ? "" : "s", FormatSize(result.bytes),
                     Printable(arguments.destination), seconds));
+  PrintWorstErrors(result.quantization_errors);
   return 0;
 }
 

@@ -76,6 +76,13 @@ void AddConvertOptions(CLI::App& command, Arguments& arguments) {
       });
   AddParsed(command, "--dtype", "DTYPE", "Dequantize, and cast every floating tensor",
             [&](const std::string& text) { options.dtype = ParseDType(text); });
+  AddParsed(command, "--quantize", "fp8", "Write the matrices as FP8 in blocks of 128x128",
+            [&](const std::string& text) { options.quantize = ParseQuantization(text); });
+  AddRepeated(command, "--keep", "GLOB", "Do not quantize the tensors that match; repeatable",
+              options.keep);
+  command.add_flag_callback(
+      "--no-default-keep", [&] { options.default_keep = false; },
+      "Quantize embeddings, norms, routers and the output head too");
   AddRepeated(command, "--include", "GLOB", "Keep only the tensors that match; repeatable",
               options.include);
   AddRepeated(command, "--exclude", "GLOB", "Drop the tensors that match; repeatable",

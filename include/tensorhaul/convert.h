@@ -40,6 +40,13 @@ struct Team {
   std::function<std::vector<std::string>(const std::string& word)> all_gather{};
 };
 
+enum class Quantization {
+  kFp8,  // E4M3 codes, and a float32 scale for each block of 128x128.
+};
+
+// "fp8", in any case.
+TENSORHAUL_API Quantization ParseQuantization(std::string_view name);
+
 // With the defaults nothing is lost, and quantized tensors stay as stored. Patterns match whole
 // logical names; their `*` takes any characters.
 struct ConvertOptions {
@@ -62,6 +69,11 @@ struct ConvertOptions {
   std::optional<DType> dequantize_dtype{};
   // Dequantize, and cast every floating tensor.
   std::optional<DType> dtype{};
+  // Dequantize, then quantize the matrices that match no pattern of `keep`. With `default_keep`,
+  // embeddings, norms, routers and the output head are left alone too.
+  std::optional<Quantization> quantize{};
+  std::vector<std::string> keep{};
+  bool default_keep = true;
   int64_t max_shard_size = 5'000'000'000;
   // Replace an existing file or checkpoint.
   bool force = false;
@@ -70,11 +82,19 @@ struct ConvertOptions {
   std::optional<Team> team{};
 };
 
+struct QuantizationError {
+  std::string name;
+  // The Frobenius norm of the difference, over that of the weight.
+  double relative_error = 0;
+};
+
 struct WriteResult {
   int64_t tensors = 0;
   int64_t bytes = 0;
   // What was left out or may surprise.
   std::vector<std::string> warnings{};
+  // For each weight that `quantize` changed, the worst first.
+  std::vector<QuantizationError> quantization_errors{};
 };
 
 // The output appears whole or not at all, and everything that can be checked is checked before it

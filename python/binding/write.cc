@@ -48,7 +48,13 @@ void BindWrite(nb::module_& module) {
   nb::class_<WriteResult>(module, "WriteResult")
       .def_ro("tensors", &WriteResult::tensors)
       .def_ro("bytes", &WriteResult::bytes)
-      .def_ro("warnings", &WriteResult::warnings);
+      .def_ro("warnings", &WriteResult::warnings)
+      .def_prop_ro("quantization_errors", [](const WriteResult& self) {
+        std::vector<std::tuple<std::string, double>> errors;
+        errors.reserve(self.quantization_errors.size());
+        for (const auto& [name, error] : self.quantization_errors) errors.emplace_back(name, error);
+        return errors;
+      });
 
   nb::class_<ConvertOptions> options(module, "ConvertOptions");
   options.def(nb::init<>())
@@ -57,6 +63,14 @@ void BindWrite(nb::module_& module) {
           "set_format",
           [](ConvertOptions& self, std::string_view name) { self.format = ParseFormat(name); },
           "name"_a)
+      .def(
+          "set_quantize",
+          [](ConvertOptions& self, std::string_view name) {
+            self.quantize = ParseQuantization(name);
+          },
+          "name"_a)
+      .def_rw("keep", &ConvertOptions::keep)
+      .def_rw("default_keep", &ConvertOptions::default_keep)
       .def_rw("select", &ConvertOptions::select)
       .def_rw("config_from", &ConvertOptions::config_from)
       .def_rw("include", &ConvertOptions::include)

@@ -24,6 +24,9 @@ def convert(
     config_from: Path | None = None,
     dequantize: bool | DTypeLike = False,
     dtype: DTypeLike | None = None,
+    quantize: str | None = None,
+    keep: str | Iterable[str] | None = None,
+    default_keep: bool = True,
     include: str | Iterable[str] | None = None,
     exclude: str | Iterable[str] | None = None,
     rename: str | Iterable[str] | Mapping[str, str] | None = None,
@@ -36,11 +39,16 @@ def convert(
     weights: Path | None = None,
     variant: str | None = None,
     block_size: BlockSize = None,
-) -> None:
+) -> dict[str, float]:
     """Writes a checkpoint anew, in bounded memory. The output appears whole or not at all.
 
-    `dequantize` is True or a dtype, and changes only quantized weights; `dtype` casts every floating
-    tensor. Patterns are globs over whole names, and `rename` takes rules such as "old.*=new.*".
+    `dequantize` is True or a dtype, and changes only quantized weights; `dtype` casts every
+    floating tensor. Patterns are globs over whole names, and `rename` takes rules such as
+    "old.*=new.*".
+
+    `quantize="fp8"` writes block FP8, except for the tensors that match `keep` and, with
+    `default_keep`, embeddings, norms, routers and the output head. The result is the relative error
+    of each weight that it quantized, the worst first.
     """
     options = _core.ConvertOptions()
     options.source = source_options(weights, variant, block_size, verify)
@@ -54,6 +62,10 @@ def convert(
     else:
         options.dequantize_dtype = dtype_name(dequantize)
     options.dtype = None if dtype is None else dtype_name(dtype)
+    if quantize is not None:
+        options.set_quantize(quantize)
+    options.keep = _patterns(keep)
+    options.default_keep = bool(default_keep)
     options.include = _patterns(include)
     options.exclude = _patterns(exclude)
     options.rename = _patterns(rename)
@@ -61,4 +73,6 @@ def convert(
         options.set_experts(experts)
     options.max_shard_size = byte_count(max_shard_size)
     options.force = bool(force)
-    warn(_core.convert(src, dst, options, threads, byte_count(max_memory)).warnings)
+    result = _core.convert(src, dst, options, threads, byte_count(max_memory))
+    warn(result.warnings)
+    return dict(result.quantization_errors)

@@ -56,9 +56,14 @@ Conversion::Conversion(const Source& source, const ConvertOptions& options)
     : source_(source),
       options_(options),
       renamer_(options.rename),
-      dequantize_(options.dequantize || options.dequantize_dtype || options.dtype),
+      dequantize_(options.dequantize || options.dequantize_dtype || options.dtype ||
+                  options.quantize),
       warnings_(source.catalog.warnings) {
   CheckDTypes(options);
+  if (!options.quantize && (!options.keep.empty() || !options.default_keep)) {
+    Fail(ErrorKind::kInvalidArgument, "",
+         "keep and default-keep have a meaning only with quantize");
+  }
   for (const quant::Weight& weight : source_.quantization.weights)
     weights_[weight.stored[0].get()] = &weight;
   ChooseTensors();
@@ -91,6 +96,7 @@ void Conversion::ChooseTensors() {
 }
 
 std::optional<views::BlockLayout> Conversion::BlockLayoutOf(const LogicalTensor& tensor) const {
+  if (quantizer_) return quantizer_->BlockLayoutOf(tensor);
   if (!IsQuantized(tensor) || dequantize_) return std::nullopt;
   return views::LayoutOf(*weights_.at(tensor.stored[0].get()));
 }
@@ -123,7 +129,11 @@ void Conversion::AddTensors(Contents& contents) {
     if (const auto problem = plan::CheckDType(tensor, dtype)) {
       throw Error(ErrorKind::kInvalidArgument, source_.catalog.path, *problem);
     }
-    contents.Add(tensor, dtype, group);
+    if (quantizer_) {
+      quantizer_->Add(contents, tensor, dtype, group);
+    } else {
+      contents.Add(tensor, dtype, group);
+    }
   }
 }
 
@@ -135,6 +145,7 @@ void Conversion::AddConfig(Contents& contents, bool with_config) const {
 
   const bool any_quantized = std::ranges::any_of(tensors_, IsQuantized);
   if (dequantize_) {
+    contents.metadata.erase(quant::kComfyMetadataKey);
     quant::EraseFromModelConfig(contents.config);
     const auto dtype =
         options_.dtype || !any_quantized ? options_.dtype : options_.dequantize_dtype;
@@ -221,7 +232,9 @@ Contents Conversion::MakeContents(Format format, bool with_config) {
                         ? *catalog.tree
                         : formats::SelectSubtree(*catalog.tree, options_.select);
   }
+  if (options_.quantize) quantizer_.emplace(tensors_, source_, options_, warnings_);
   AddTensors(contents);
+  if (quantizer_) quantizer_->AddConfig(contents);
   return contents;
 }
 

@@ -4,6 +4,7 @@
 #include <unordered_map>
 #include <vector>
 
+#include "jobs/quantizer.h"
 #include "jobs/source.h"
 #include "jobs/target.h"
 #include "tensorhaul/convert.h"
@@ -27,6 +28,10 @@ class Conversion {
   const views::LogicalTensor& TensorOfGroup(int64_t group) const { return tensors_.at(group - 1); }
   // How the outputs of a tensor that is written quantized are laid out, if that is known.
   std::optional<views::BlockLayout> BlockLayoutOf(const views::LogicalTensor& tensor) const;
+  // Once the contents are written, which this must outlive.
+  std::vector<QuantizationError> QuantizationErrors() const {
+    return quantizer_ ? quantizer_->Errors() : std::vector<QuantizationError>();
+  }
 
  private:
   void ChooseTensors();
@@ -42,6 +47,7 @@ class Conversion {
   std::unordered_map<const formats::StoredTensor*, const quant::Weight*> weights_;  // By codes.
   std::vector<views::LogicalTensor> tensors_;
   std::vector<std::string> warnings_;
+  std::optional<Quantizer> quantizer_;
 };
 
 }  // namespace tensorhaul::jobs

@@ -23,6 +23,11 @@ ExpertLayout ParseExpertLayout(std::string_view name) {
   Fail(ErrorKind::kInvalidArgument, "", "experts are fused or split, not {}", Quoted(name));
 }
 
+Quantization ParseQuantization(std::string_view name) {
+  if (Lowercase(name) == "fp8") return Quantization::kFp8;
+  Fail(ErrorKind::kInvalidArgument, "", "cannot quantize to {}; there is only fp8", Quoted(name));
+}
+
 WriteResult Convert(const std::filesystem::path& source, const std::filesystem::path& destination,
                     const ConvertOptions& options) {
   using Replace = jobs::Target::Replace;
@@ -38,6 +43,7 @@ WriteResult Convert(const std::filesystem::path& source, const std::filesystem::
                                     : target.Write(std::move(contents), opened.verify, options.job);
   result.warnings.insert(result.warnings.begin(), conversion.warnings().begin(),
                          conversion.warnings().end());
+  result.quantization_errors = conversion.QuantizationErrors();
   return result;
 }
 

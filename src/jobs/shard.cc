@@ -208,6 +208,7 @@ WriteResult Shard(const std::filesystem::path& source, const std::filesystem::pa
   exec::WriteLayout(extra_files, extras.tensors, staging, opened.verify, options.job);
   for (const formats::FileLayout& file : extra_files) result.bytes += file.size;
   target.Publish(staging);
+  result.quantization_errors = conversion.QuantizationErrors();
   return result;
 }
 

@@ -162,6 +162,8 @@ def test_comfyui_formats_in_the_metadata(tmp_path):
     save("float8_e4m3fn")
     tensorhaul.convert(source, output, dequantize="f32")
     assert_same_tensors(load_file(output), {"m.weight": case.values})
+    with safe_open(output, "pt") as file:
+        assert "_quantization_metadata" not in file.metadata()
     save("nvfp4")
     with pytest.raises(tensorhaul.Error, match="ComfyUI format 'nvfp4'"):
         tensorhaul.open(source)

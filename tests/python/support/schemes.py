@@ -1,4 +1,4 @@
-"""The schemes beyond block FP8 at any size, with the values that their formulas give in plain torch.
+"""The schemes beyond block FP8 at any size, with their formulas' values in plain torch.
 
 support.oracles has the same schemes from their own packages.
 """

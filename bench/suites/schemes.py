@@ -1,0 +1,109 @@
+"""Every quantization scheme against its own package, and writing block FP8.
+
+We read from files in the page cache into existing tensors. The packages get their input in memory,
+and allocate their output, since they have no other way.
+Set SCHEMES to parts of the rows' names, with commas between them, to run only those rows.
+"""
+
+import os
+import shutil
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from functools import partial
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+
+import tensorhaul
+from harness import (
+    MEMORY_COPY,
+    THREADS,
+    Row,
+    best_seconds,
+    check_equal,
+    memory_copy_seconds,
+    versus,
+)
+
+sys.path.append(str(Path(__file__).parents[2] / "tests/python"))
+from support import oracles, write_folder
+
+SHAPE = (4096, 4096)
+COPIES = 4  # Of one weight: 128 MiB of output.
+
+FROM_COMPRESSED_TENSORS = [
+    "fp8 per tensor",
+    "fp8 per channel",
+    "fp8 block",
+    "int8",
+    "packed int4",
+    "packed int4 group 32",
+    "packed int4 asymmetric",
+    "packed int4 ordered",
+    "packed int8",
+    "mxfp4",
+    "nvfp4",
+]
+SCHEMES = {
+    **{f"compressed-tensors {n}": oracles.COMPRESSED_TENSORS[n] for n in FROM_COMPRESSED_TENSORS},
+    "fbgemm FP8": oracles.fbgemm,
+    "ModelOpt FP8": partial(oracles.modelopt, algorithm="FP8"),
+    "ModelOpt NVFP4": partial(oracles.modelopt, algorithm="NVFP4"),
+    "ComfyUI FP8": oracles.comfy,
+    **{f"GPTQ int{b}": partial(oracles.gptq, bits=b, group_size=128) for b in (2, 3, 4, 8)},
+    "GPTQ int4 `desc_act`": partial(oracles.gptq, bits=4, group_size=128, desc_act=True),
+    "AWQ": partial(oracles.awq, group_size=128),
+    "bitsandbytes NF4": partial(oracles.bitsandbytes_4bit, kind="nf4"),
+    "bitsandbytes FP4 nested": partial(
+        oracles.bitsandbytes_4bit, kind="fp4", compress_statistics=True
+    ),
+    "bitsandbytes int8": oracles.bitsandbytes_8bit,
+}
+
+
+def reading(name: str, make: Callable[..., oracles.Sample], folder: Path, copy: float) -> list[Row]:
+    sample = make(SHAPE)
+    dtype, modules = sample.dtypes[0], [f"layers.{i}" for i in range(COPIES)]
+    config = sample.quantization and {"quantization_config": sample.quantization}
+    stored = {key: tensor for module in modules for key, tensor in sample.stored(module).items()}
+    write_folder(folder, stored, config=config)
+
+    target = {f"{module}.weight": torch.zeros(SHAPE, dtype=dtype) for module in modules}
+    seconds = best_seconds(lambda: tensorhaul.load_into(target, folder, threads=THREADS))
+    check_equal(target, dict.fromkeys(target, sample.dequantize(dtype)))
+    theirs = best_seconds(lambda: [sample.dequantize(dtype) for _ in modules], repeats=3)
+    shutil.rmtree(folder)
+    return versus(name, seconds, {"its package": theirs, MEMORY_COPY: copy})
+
+
+def writing(folder: Path) -> list[Row]:
+    """Both sides write to memory where they can, since the disk would be all that is timed."""
+    weights = {f"{i}.weight": oracles.random_weight(SHAPE, torch.bfloat16) for i in range(COPIES)}
+    source = folder / "source.safetensors"
+    save_file(weights, source)
+    with tempfile.TemporaryDirectory(dir="/dev/shm" if os.path.isdir("/dev/shm") else folder) as to:
+        output = Path(to) / "out.safetensors"
+        remove = partial(output.unlink, missing_ok=True)
+        convert = partial(tensorhaul.convert, source, output, quantize="fp8", threads=THREADS)
+        ours = best_seconds(convert, before=remove)
+        check_equal(load_file(output), oracles.transformers_fp8(weights))
+        peers = {
+            "`Fp8Quantize`, in memory": best_seconds(lambda: oracles.transformers_fp8(weights)),
+            "the same, file to file": best_seconds(
+                lambda: save_file(oracles.transformers_fp8(load_file(source)), output),
+                before=remove,
+            ),
+        }
+    return versus("`convert --quantize fp8` of 128 MiB, file to file", ours, peers)
+
+
+def run(folder: Path) -> Iterator[Row]:
+    wanted = os.environ.get("SCHEMES", "").split(",")
+    copy = memory_copy_seconds(COPIES * SHAPE[0] * SHAPE[1] * 2)
+    for name, make in SCHEMES.items():
+        if any(part in name for part in wanted):
+            yield from reading(name, make, folder / "model", copy)
+    if any(part in "--quantize fp8" for part in wanted):
+        yield from writing(folder)

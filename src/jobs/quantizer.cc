@@ -1,0 +1,210 @@
+#include "jobs/quantizer.h"
+
+#include <algorithm>
+#include <cmath>
+#include <set>
+
+#include "base/dtypes.h"
+#include "base/fail.h"
+#include "base/text.h"
+#include "exec/fp8_producer.h"
+
+namespace tensorhaul::jobs {
+namespace {
+
+using exec::kFp8Block;
+using views::LogicalTensor;
+
+// These match "." + the tensor's name.
+constexpr auto kKeptByDefault = std::to_array<std::string_view>({
+    // Embeddings
+    "*embed*",
+    "*_emb.weight",
+    "*.emb.weight",
+    "*.wte.weight",
+    "*.wpe.weight",
+    "*.shared.weight",
+    "*.relative_attention_bias.weight",
+    // Norms
+    "*norm.weight",
+    // Routers
+    "*.gate.weight",
+    "*.gate.wg.weight",
+    "*router*",
+    "*.shared_expert_gate.weight",
+    // Output heads
+    "*lm_head*",
+    "*.head.weight",
+    ".output.weight",
+    ".score.weight",
+    ".classifier.weight",
+    "*.predictions.decoder.weight",
+});
+// Their projections are Conv1D modules, for which no loader looks for a scale.
+constexpr auto kConv1dModels =
+    std::to_array<std::string_view>({"gpt2", "openai-gpt", "imagegpt", "decision_transformer"});
+
+// The module that a loader would replace, if the tensor is a matrix or a stack of experts.
+std::optional<std::string_view> ModuleOf(const LogicalTensor& tensor) {
+  if (!tensor.follows_dtype()) return std::nullopt;
+  if (tensor.shape.size() == 2) return WithoutSuffix(tensor.name, ".weight");
+  const std::string_view module = std::string_view(tensor.name).substr(0, tensor.name.rfind('.'));
+  const bool experts = tensor.shape.size() == 3 && tensor.name.ends_with("_proj") &&
+                       (module == "experts" || module.ends_with(".experts"));
+  return experts ? std::optional(module) : std::nullopt;
+}
+
+// transformers takes the block to be the size divided by the number of blocks.
+bool IsRagged(const Dims& shape) {
+  return std::ranges::any_of(std::span(shape).last(2), [](int64_t size) {
+    return size > kFp8Block && size % kFp8Block != 0;
+  });
+}
+
+std::string Reversed(std::string_view text) { return {text.rbegin(), text.rend()}; }
+
+// transformers takes an entry as a pattern for the start of a name, and as a plain ending, so
+// "mlp.gate" would also skip "mlp.gate_proj". Only such entries are anchored, since other loaders
+// compare whole names.
+std::vector<std::string> ListModules(const std::set<std::string>& left,
+                                     const std::set<std::string>& quantized) {
+  std::set<std::string> backwards;
+  for (const std::string& module : quantized) backwards.insert(Reversed(module));
+  const auto any_starts_with = [](const std::set<std::string>& names, const std::string& start) {
+    const auto next = names.lower_bound(start);
+    return next != names.end() && next->starts_with(start);
+  };
+  std::vector<std::string> entries;
+  for (const std::string& module : left) {
+    const bool too_wide =
+        any_starts_with(quantized, module) || any_starts_with(backwards, Reversed(module));
+    entries.push_back(too_wide ? module + "$" : module);
+  }
+  std::ranges::sort(entries, NaturalLess);
+  return entries;
+}
+
+bool IsKept(const LogicalTensor& tensor, const ConvertOptions& options) {
+  const std::string dotted = "." + tensor.name;
+  const auto by_default = [&](std::string_view glob) {
+    return MatchGlob(glob, dotted).has_value();
+  };
+  const auto by_user = [&](std::string_view glob) {
+    return MatchGlob(glob, tensor.name).has_value();
+  };
+  return (options.default_keep && std::ranges::any_of(kKeptByDefault, by_default)) ||
+         std::ranges::any_of(options.keep, by_user);
+}
+
+void CheckOptions(std::span<const LogicalTensor> tensors, const ConvertOptions& options,
+                  const std::string& path) {
+  if (options.dtype && !IsWideFloat(*options.dtype)) {
+    Fail(ErrorKind::kInvalidArgument, "", "with quantize, dtype must be bf16, f16 or f32, not {}",
+         DTypeName(*options.dtype));
+  }
+  for (const std::string& glob : options.keep) {
+    const auto matches = [&](const LogicalTensor& t) {
+      return MatchGlob(glob, t.name).has_value();
+    };
+    if (std::ranges::any_of(tensors, matches)) continue;
+    Fail(ErrorKind::kInvalidArgument, path, "the keep pattern {} matches no tensor", Quoted(glob));
+  }
+}
+
+}  // namespace
+
+Quantizer::Quantizer(std::span<const LogicalTensor> tensors, const Source& source,
+                     const ConvertOptions& options, std::vector<std::string>& warnings)
+    : source_(source) {
+  const std::string& path = source.catalog.path;
+  CheckOptions(tensors, options, path);
+  const std::string model = quant::Word(source.catalog.config["model_type"]);
+  if (options.default_keep && std::ranges::count(kConv1dModels, model) > 0) {
+    Fail(ErrorKind::kInvalidArgument, path,
+         "the matrices of a {} model are not linear layers, so transformers would ignore their "
+         "scales; give --no-default-keep to quantize them anyway",
+         model);
+  }
+  // A loader replaces a module whole, so one kept stack of experts keeps its sibling.
+  std::set<std::string> left;
+  for (const LogicalTensor& tensor : tensors) {
+    const auto module = ModuleOf(tensor);
+    if (module && (IsKept(tensor, options) || ElementCount(tensor.shape) == 0))
+      left.emplace(*module);
+  }
+  std::set<std::string> quantized;
+  std::vector<std::string> ragged;
+  for (const LogicalTensor& tensor : tensors) {
+    const auto module = ModuleOf(tensor);
+    if (!module || left.contains(std::string(*module))) continue;
+    quantized.emplace(*module);
+    chosen_[tensor.name];
+    if (IsRagged(tensor.shape)) ragged.push_back(tensor.name);
+  }
+  if (chosen_.empty()) {
+    Fail(ErrorKind::kInvalidArgument, path,
+         "there is nothing to quantize: no floating matrix named '*.weight' is left once the kept "
+         "ones are set aside");
+  }
+  // A tied head is a linear layer that the checkpoint does not hold.
+  if (!quantized.contains("lm_head")) left.emplace("lm_head");
+  modules_left_ = ListModules(left, quantized);
+  if (ragged.empty()) return;
+  warnings.push_back(fmt::format(
+      "transformers 5.17 fails or gives wrong values where it dequantizes a weight whose sides are "
+      "not multiples of 128, as it does without a GPU; --keep leaves such weights alone: {}",
+      QuotedList(ragged)));
+}
+
+std::optional<views::BlockLayout> Quantizer::BlockLayoutOf(const LogicalTensor& tensor) const {
+  if (!chosen_.contains(tensor.name)) return std::nullopt;
+  Dims block(tensor.shape.size(), 1);
+  block.back() = block.end()[-2] = kFp8Block;
+  return views::BlockLayout{std::move(block)};
+}
+
+void Quantizer::Add(Contents& contents, LogicalTensor tensor, DType dtype, int64_t group) {
+  // In a quantized model, FP8 without a scale would pass for codes that have lost theirs.
+  if (IsFp8(dtype)) dtype = source_.quantization.config.dtype;
+  const auto chosen = chosen_.find(tensor.name);
+  if (chosen == chosen_.end()) {
+    contents.Add(std::move(tensor), dtype, group);
+    return;
+  }
+  dtype_ = dtype;
+  contents.tensors.push_back(
+      exec::ProduceBlockFp8(std::move(tensor), dtype, group, source_.catalog.path, chosen->second));
+}
+
+void Quantizer::AddConfig(Contents& contents) const {
+  Json modules = Json::Array();
+  for (const std::string& module : modules_left_) modules.Append(Json::String(module));
+  Json json = Json::Object();
+  json.Set("quant_method", Json::String("fp8"))
+      .Set("fmt", Json::String("e4m3"))
+      .Set("activation_scheme", Json::String("dynamic"))
+      .Set("weight_block_size", Json::Ints({kFp8Block, kFp8Block}))
+      .Set("modules_to_not_convert", std::move(modules));
+  if (contents.config.is_object()) {
+    contents.config.Set("quantization_config", std::move(json));
+  } else {
+    quant::Embed({std::move(json), "", "fp8", dtype_}, contents.metadata);
+  }
+}
+
+std::vector<QuantizationError> Quantizer::Errors() const {
+  std::vector<QuantizationError> errors;
+  for (const auto& [name, tasks] : chosen_) {
+    if (tasks.empty()) continue;  // Another process of the team wrote it.
+    kernels::Squares sums;
+    for (const kernels::Squares& task : tasks) {
+      sums.values += task.values;
+      sums.errors += task.errors;
+    }
+    errors.push_back({name, sums.values > 0 ? std::sqrt(sums.errors / sums.values) : 0});
+  }
+  std::ranges::stable_sort(errors, std::greater(), &QuantizationError::relative_error);
+  return errors;
+}
+
+}  // namespace tensorhaul::jobs
