@@ -271,7 +271,8 @@ def logits(model):
 
 
 def on_running_a_model(path, reference):
-    expected = logits(transformers.AutoModelForCausalLM.from_pretrained(reference, dtype="float32"))
+    whole = transformers.AutoModelForCausalLM.from_pretrained(reference, dtype="float32")
+    expected = logits(whole)
     config = transformers.AutoConfig.from_pretrained(reference)
     model = fully_shard(transformers.AutoModelForCausalLM.from_config(config, dtype="float32"))
     assert tensorhaul.load_into(model, path) == ([], [])
@@ -281,7 +282,10 @@ def on_running_a_model(path, reference):
         path, dtype="float32", distributed_config=settings
     )
     assert any(hasattr(parameter, "placements") for parameter in model.parameters())
-    torch.testing.assert_close(logits(model), expected, atol=1e-3, rtol=1e-3)
+    assert_gathers_to(model.state_dict(), whole.state_dict())
+    # Tensor parallelism sums in another order, so the oracle is transformers' own sharded model.
+    theirs = type(whole).from_pretrained(reference, dtype="float32", distributed_config=settings)
+    assert_same_bits(logits(model), logits(theirs))
 
 
 def test_a_model_in_fp8_gives_the_same_logits_sharded(tmp_path):
