@@ -1,0 +1,90 @@
+#include "tensorhaul/activations.h"
+
+#include <sys/wait.h>
+#include <unistd.h>
+
+#include <array>
+
+#include "io/system.h"
+#include "support/helpers.h"
+
+namespace tensorhaul {
+namespace {
+
+using ::testing::ElementsAre;
+using testing::FailsWith;
+
+constexpr std::array<int32_t, 6> kData = {0, 1, 2, 3, 4, 5};
+
+ActivationWriter WithFiveRows(const std::filesystem::path& path) {
+  ActivationWriter writer(path);
+  writer.Append({kData.data(), DType::kI32, {3, 2}});
+  writer.Append({kData.data(), DType::kI32, {2, 2}, {1, 3}});
+  return writer;
+}
+
+std::vector<int32_t> Elements(const std::optional<Tensor>& batch) {
+  const auto* data = static_cast<const int32_t*>(batch.value().data());
+  return {data, data + (batch->size_bytes() / 4)};
+}
+
+TEST(Activations, RowsComeBackInTheOrderAsked) {
+  const testing::TempFolder folder;
+  WithFiveRows(folder / "block.pkl").Commit();
+  const ActivationReader reader(folder / "block.pkl");
+  EXPECT_THAT(reader.shape(), ElementsAre(5, 2));
+  ActivationBatches batches = reader.Batches({.batch_size = 2, .indices = Dims{-1, 0, 1}});
+  EXPECT_THAT(Elements(batches.Next()), ElementsAre(1, 4, 0, 1));
+  EXPECT_THAT(Elements(batches.Next()), ElementsAre(2, 3));
+  EXPECT_FALSE(batches.Next());
+}
+
+class FullDisk : public io::System {
+ public:
+  explicit FullDisk(int writes) : writes_left_(writes) {}
+
+  ssize_t Pwrite(int fd, const void* data, size_t size, off_t offset) override {
+    if (writes_left_-- > 0) return System::Pwrite(fd, data, size, offset);
+    errno = ENOSPC;
+    return -1;
+  }
+
+ private:
+  int writes_left_;
+};
+
+TEST(Activations, AFullDiskKeepsTheOldFile) {
+  const testing::TempFolder folder;
+  const auto path = folder / "block.pkl";
+  testing::WriteFile(path, "old");
+  // Two batches, then the bytes before them and those after.
+  for (int writes = 0; writes < 4; ++writes) {
+    FullDisk disk(writes);
+    const io::ScopedSystem scope(disk);
+    EXPECT_THAT([&] { WithFiveRows(path).Commit(); }, FailsWith(ErrorKind::kIo, "No space"));
+    EXPECT_EQ(testing::ReadFile(path), "old");
+    EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder.path()), {}), 1);
+  }
+}
+
+TEST(Activations, AForkedChildNeitherHangsNorRemovesFiles) {
+  const testing::TempFolder folder;
+  WithFiveRows(folder / "done.pkl").Commit();
+  ActivationWriter writer = WithFiveRows(folder / "open.pkl");
+  std::optional batches = ActivationReader(folder / "done.pkl").Batches({});
+  const pid_t child = fork();
+  if (child == 0) {
+    writer.Discard();
+    batches.reset();
+    _exit(0);
+  }
+  int status = -1;
+  waitpid(child, &status, 0);
+  EXPECT_EQ(status, 0);
+  writer.Commit();
+  EXPECT_THAT(ActivationReader(folder / "open.pkl").shape(), ElementsAre(5, 2));
+  EXPECT_THAT(Elements(batches->Next()), ElementsAre(0, 1));
+}
+
+}  // namespace
+}  // namespace tensorhaul
