@@ -1,7 +1,7 @@
 # Each library comes from the system, else from a pinned release.
 
 set(tensorhaul_install_hint "sudo apt-get install libhwy-dev libsimdjson-dev libfmt-dev \
-libcli11-dev libdeflate-dev zlib1g-dev libzstd-dev libgtest-dev libgmock-dev")
+libcli11-dev libdeflate-dev zlib1g-dev libzstd-dev libmsgpack-cxx-dev libgtest-dev libgmock-dev")
 
 # Downloads a release and adds it to the build as static libraries, with the given KEY=VALUE options.
 function(tensorhaul_download name url)
@@ -94,8 +94,18 @@ if(NOT TARGET tensorhaul::zstd)
   tensorhaul_wrap(zstd libzstd_static "${downloads}/zstd/source/lib")
 endif()
 
+# Only headers, and its CMake package changed its name between releases.
+find_path(msgpack_HEADERS msgpack/null_visitor.hpp)
+if(msgpack_HEADERS)
+  tensorhaul_wrap(msgpack "" "${msgpack_HEADERS}")
+else()
+  tensorhaul_download(msgpack ${github}/msgpack/msgpack-c/archive/refs/tags/cpp-6.1.1.tar.gz
+    OPTIONS MSGPACK_USE_BOOST=OFF MSGPACK_BUILD_DOCS=OFF)
+  tensorhaul_wrap(msgpack "" "${downloads}/msgpack/source/include")
+endif()
+
 set(tensorhaul_dependencies Threads::Threads fmt::fmt tensorhaul::hwy tensorhaul::simdjson
-  tensorhaul::deflate tensorhaul::z tensorhaul::zstd)
+  tensorhaul::deflate tensorhaul::z tensorhaul::zstd tensorhaul::msgpack)
 
 if(TENSORHAUL_CLI)
   find_package(CLI11 2 CONFIG QUIET)

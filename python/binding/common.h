@@ -46,7 +46,9 @@ nb::object Describe(const Value& value);
 Value ValueOf(nb::handle described);
 
 // Each file adds its own part of the module.
+void BindActivations(nb::module_& module);
 void BindCheckpoint(nb::module_& module);
+void BindPack(nb::module_& module);
 void BindTree(nb::module_& module);
 void BindWrite(nb::module_& module);
 

@@ -70,7 +70,9 @@ NB_MODULE(_core, module) {
   module.def("parse_size", &ParseSize, "text"_a);
   module.def(
       "dtype_name", [](std::string_view text) { return DTypeName(ParseDType(text)); }, "text"_a);
+  BindActivations(module);
   BindCheckpoint(module);
+  BindPack(module);
   BindTree(module);
   BindWrite(module);
 }
