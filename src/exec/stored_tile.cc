@@ -92,7 +92,9 @@ void RunStoredTile(const plan::Block& block, const Box& tile, const TileContext&
   const Dims piece = Tail(tile.shape, block.read_axis);
   const Dims piece_strides = Tail(block.strides, block.read_axis);
   const int64_t extent = StridedExtent(piece, piece_strides);
-  if (block.dtype == block.destination_dtype && !block.chunk->fixups.any() &&
+  // The kernel's copy reads each destination line before it writes it, so a large job is faster
+  // through a cached buffer and streaming stores.
+  if (!context.stream && block.dtype == block.destination_dtype && !block.chunk->fixups.any() &&
       IsRowMajor(piece, piece_strides) &&
       IsRowMajor(piece, Tail(block.destination_strides, block.read_axis))) {
     Fetch(block, tile.shape, offset, out, block.destination_strides, extent, context.audit);

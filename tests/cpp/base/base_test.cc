@@ -1,5 +1,6 @@
 #include "base/crc.h"
 #include "base/dims.h"
+#include "base/flat_map.h"
 #include "base/json.h"
 #include "base/text.h"
 #include "io/source.h"
@@ -63,6 +64,14 @@ TEST(Crc, AccumulatesPiecesInAnyOrder) {
   crc.Add(io::AsBytes("12"), 7);
   crc.Add(io::AsBytes("3456"), 3);
   EXPECT_EQ(crc.value(), 0xCBF43926);  // The standard check value.
+}
+
+TEST(FlatMap, KeepsTheFirstValueOfEachKeyAsItGrows) {
+  FlatMap<int, int> map;
+  EXPECT_EQ(map.Find(0), nullptr);
+  for (int i = 0; i < 3000; ++i) EXPECT_EQ(map.Insert(i % 1000, i).second, i < 1000);
+  for (int i = 0; i < 1000; ++i) EXPECT_THAT(map.Find(i), ::testing::Pointee(i));
+  EXPECT_EQ(map.Find(1000), nullptr);
 }
 
 TEST(Json, KeepsOrderAndSpelling) {
