@@ -7,7 +7,7 @@ from typing import Any
 
 from . import _core, _frameworks, _indexing
 from ._arguments import BlockSize, DTypeLike, Path, dtype_name, source_options
-from ._errors import InvalidArgumentError, NoSuchTensorError, warn
+from ._errors import InvalidArgumentError, NoSuchTensorError, WrongTypeError, warn
 from ._frameworks import Array
 from ._indexing import Ranges
 from ._placements import Sharding
@@ -80,10 +80,10 @@ class LazyTensor:
     def _intervals(
         self, shard: Sharding | Sequence[Sequence[tuple[int, int]]]
     ) -> Sequence[Sequence[tuple[int, int]]]:
-        if not isinstance(shard, Sharding):
-            return shard
         try:
-            return shard.intervals(self._info.shape)
+            if isinstance(shard, Sharding):
+                return shard.intervals(self._info.shape)
+            return _indexing.checked_intervals(shard, self._info.shape)
         except InvalidArgumentError as error:
             where = f"{self._checkpoint.path}: tensor {self.name!r}"
             raise InvalidArgumentError(f"{where}: {error}") from None
@@ -159,6 +159,10 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
 def open_core(path: Path, source: _core.SourceOptions, dequantize: bool) -> _core.Checkpoint:
     """For the public functions: warnings point at their caller."""
+    if dequantize not in (True, False):
+        raise WrongTypeError(
+            f"dequantize is True or False, not {dequantize!r}; pass a dtype when reading"
+        )
     core = _core.Checkpoint.open(path, source, bool(dequantize))
     warn(core.warnings, stacklevel=3)
     return core

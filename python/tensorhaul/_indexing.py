@@ -20,6 +20,27 @@ def from_intervals(intervals: Sequence[Sequence[tuple[int, int]]]) -> Ranges:
     return [[(start, stop, 1) for start, stop in pairs] for pairs in intervals]
 
 
+def checked_intervals(intervals: Any, shape: Sequence[int]) -> list[list[tuple[int, int]]]:
+    """A caller's own ranges, checked before memory is set aside for them."""
+    try:
+        checked = [
+            [(operator.index(a), operator.index(b)) for a, b in pairs] for pairs in intervals
+        ]
+        inside = all(
+            0 <= a <= b <= size
+            for pairs, size in zip(checked, shape, strict=True)
+            for a, b in pairs
+        )
+    except (TypeError, ValueError):
+        inside = False
+    if not inside:
+        raise InvalidArgumentError(
+            f"a shard is a Sharding, or for each dimension of {list(shape)} a list of "
+            f"(start, stop) ranges within it, not {intervals!r}"
+        )
+    return checked
+
+
 def _position(item: Any, size: int, name: str) -> int:
     if isinstance(item, bool) or not hasattr(item, "__index__") or getattr(item, "ndim", 0):
         raise WrongTypeError(f"tensor {name!r} takes integers, slices, ... and None, not {item!r}")

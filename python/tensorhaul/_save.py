@@ -7,7 +7,7 @@ from typing import Any
 
 from . import _core, _frameworks
 from ._arguments import Path, Size, byte_count
-from ._errors import warn
+from ._errors import WrongTypeError, warn
 from ._opaque import Opaque
 from ._values import describe_tree
 
@@ -29,10 +29,13 @@ def save(
     """
     if not isinstance(tree, Opaque) and hasattr(tree, "state_dict"):
         tree = tree.state_dict()
+    metadata = dict(metadata or {})
+    if not all(isinstance(text, str) for item in metadata.items() for text in item):
+        raise WrongTypeError(f"metadata maps strings to strings, unlike {metadata!r}")
     described, leaves = describe_tree(tree)
     tensors = [
         (str(number), *_frameworks.of(leaf, name).readable(leaf, name))
         for number, (name, leaf) in enumerate(leaves)
     ]
     size = byte_count(max_shard_size)
-    warn(_core.save(described, tensors, path, format, dict(metadata or {}), size, threads).warnings)
+    warn(_core.save(described, tensors, path, format, metadata, size, threads).warnings)

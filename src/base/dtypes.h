@@ -16,6 +16,12 @@ inline bool IsBitPacked(DType dtype) { return dtype >= DType::kF4; }
 // The types that a quantized weight can be read as.
 inline bool IsWideFloat(DType dtype) { return dtype >= DType::kF16 && dtype <= DType::kF64; }
 
+// The types in which quantized weights are stored.
+inline bool CanHoldCodes(DType dtype) {
+  return dtype == DType::kI32 || dtype == DType::kU32 ||
+         (dtype != DType::kBool && ElementSize(dtype) == 1);
+}
+
 // Bits in one element.
 int64_t ElementBits(DType dtype);
 

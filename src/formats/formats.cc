@@ -21,7 +21,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
-constexpr int64_t kHeadBytes = 512;
+std::string ReadHead(const io::Source& source) {
+  constexpr int64_t kHeadBytes = 512;
+  return source.ReadString(0, std::min(source.size(), kHeadBytes));
+}
 
 struct FileFormat {
   std::string_view name;
@@ -54,8 +57,7 @@ struct FolderFormat {
 };
 
 constexpr auto kFolderFormats = std::to_array<FolderFormat>({
-    {[](std::string_view name) { return dcp::IsMetadataName(name) || name.ends_with(".distcp"); },
-     dcp::OpenFolder},
+    {hf::IsDistributedFileName, dcp::OpenFolder},
     {[](std::string_view name) { return ranks::FileName::Parse(name).has_value(); },
      ranks::OpenFolder},
     {sharded::IsFileName, sharded::OpenFolder},
@@ -121,7 +123,7 @@ Catalog ReadPath(const fs::path& path, SourceOptions options) {
 }  // namespace
 
 Catalog ReadFile(const io::SourcePtr& source) {
-  const std::string head = source->ReadString(0, std::min(source->size(), kHeadBytes));
+  const std::string head = ReadHead(*source);
   for (const FileFormat& format : kFileFormats) {
     if (!format.sniff(head)) continue;
     Catalog catalog = format.read(source);
@@ -129,6 +131,17 @@ Catalog ReadFile(const io::SourcePtr& source) {
     return catalog;
   }
   FailUnrecognised(source->name(), head);
+}
+
+bool IsCheckpointFile(const fs::path& path) {
+  const std::string head = ReadHead(*io::OpenFile(path));
+  return std::ranges::any_of(kFileFormats,
+                             [&](const FileFormat& format) { return format.sniff(head); });
+}
+
+bool IsRanksFileName(std::string_view name) {
+  return std::ranges::any_of(kFolderFormats,
+                             [&](const FolderFormat& format) { return format.marks(name); });
 }
 
 void AdoptModelFolder(const fs::path& folder, Catalog& catalog) {

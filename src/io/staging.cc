@@ -105,10 +105,7 @@ std::vector<std::string> ReadNames(const fs::path& path) {
   const std::string text = Exists(path) ? ReadSmallFile(path, int64_t{1} << 30) : "";
   for (size_t at = 0; at < text.size(); at += names.back().size() + 1) {
     names.emplace_back(&text[at]);
-    if (names.back().find('/') != std::string::npos || names.back().empty() ||
-        names.back() == "." || names.back() == "..") {
-      Fail(ErrorKind::kCorrupt, path.string(), "not a list of file names");
-    }
+    PathInside({}, names.back(), path.string());
   }
   return names;
 }
@@ -118,6 +115,41 @@ void Remove(const fs::path& path) {
   fs::remove_all(path, error);
   if (error) FailSystem(path.string(), "remove", error.value());
 }
+
+bool IsRealFolder(const fs::path& path) {
+  std::error_code ignored;
+  return fs::is_directory(fs::symlink_status(path, ignored));
+}
+
+// Moves a file, or a folder's contents into the folder that may already be there.
+void Merge(const fs::path& from, const fs::path& to) {
+  if (!IsRealFolder(from) || !IsRealFolder(to)) {
+    Rename(from, to);
+    return;
+  }
+  for (const std::string& name : ListFolder(from)) Merge(from / name, to / name);
+  SyncFolder(to);
+}
+
+// The old folder's entries, by their relative paths.
+struct Fates {
+  std::vector<std::string> keep;
+  std::vector<std::string> outdated;
+
+  void Decide(const fs::path& old_folder, const fs::path& new_folder, const fs::path& entry) {
+    if (!Exists(new_folder / entry)) {
+      keep.push_back(entry.string());
+    } else if (!IsRealFolder(old_folder / entry)) {
+      outdated.push_back(entry.string());
+    } else if (IsRealFolder(new_folder / entry)) {
+      for (const auto& name : ListFolder(old_folder / entry))
+        Decide(old_folder, new_folder, entry / name);
+    } else {
+      Fail(ErrorKind::kExists, (old_folder / entry).string(),
+           "this folder is in the way of a file");
+    }
+  }
+};
 
 void FillInPlace(const fs::path& work, const fs::path& target) {
   if (Exists(work / "outdated")) {
@@ -131,7 +163,7 @@ void FillInPlace(const fs::path& work, const fs::path& target) {
     if (name.ends_with(".index.json") || name == ".metadata") return 2;
     return name.ends_with(".json") ? 0 : 1;
   });
-  for (const std::string& name : names) Rename(work / "new" / name, target / name);
+  for (const std::string& name : names) Merge(work / "new" / name, target / name);
   SyncFolder(target);
 }
 
@@ -254,6 +286,8 @@ OutputFile Staging::Create(std::string_view name) const {
   return {path, (shown_ / name).string()};
 }
 
+std::vector<std::string> Staging::Entries() const { return ListFolder(work_ / "new"); }
+
 void Staging::Publish(const std::function<bool(const std::string&)>& is_outdated) {
   const fs::path output = work_ / "new";
   if (kind_ == Kind::kFolder) SyncFolderTree(output);
@@ -261,17 +295,18 @@ void Staging::Publish(const std::function<bool(const std::string&)>& is_outdated
   if (kind_ == Kind::kFile || !Exists(target_)) {
     Rename(output, target_);
   } else {
-    std::vector<std::string> keep;
-    std::vector<std::string> outdated;
-    for (std::string& name : ListFolder(target_)) {
-      if (name == work_.filename()) continue;
-      const bool replaced = Exists(output / name) || (is_outdated && is_outdated(name));
-      (replaced ? outdated : keep).push_back(std::move(name));
+    Fates fates;
+    for (const std::string& name : ListFolder(target_)) {
+      if (is_outdated && is_outdated(name)) {
+        fates.outdated.push_back(name);
+      } else if (name != work_.filename()) {
+        fates.Decide(target_, output, name);
+      }
     }
     if (work_.parent_path() == target_) {
-      WriteNames(work_ / "outdated", outdated);
+      WriteNames(work_ / "outdated", fates.outdated);
     } else {
-      Exchange(work_, target_, keep);
+      Exchange(work_, target_, fates.keep);
     }
   }
   // The old output goes only once the new one is sure to be found after a crash.

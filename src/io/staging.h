@@ -5,6 +5,7 @@
 #include <functional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "io/output_file.h"
 #include "io/system.h"
@@ -37,8 +38,11 @@ class Staging {
   // Each must be finished before Publish.
   OutputFile Create(std::string_view name = {}) const;
 
-  // Replaces the target. An existing folder keeps each entry that the new one lacks, unless
-  // `is_outdated` says that it is part of what is being replaced.
+  // The names in the new folder so far.
+  std::vector<std::string> Entries() const;
+
+  // Replaces the target. An existing folder keeps each entry that the new one lacks, also within
+  // subfolders, unless `is_outdated` says that it is part of what is being replaced.
   void Publish(const std::function<bool(const std::string&)>& is_outdated = {});
 
   // Completes or undoes what killed runs left half done at `target`.

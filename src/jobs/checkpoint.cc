@@ -34,18 +34,20 @@ void FailAll(ErrorKind kind, const std::string& path, const std::vector<std::str
 
 Checkpoint::State::State(std::shared_ptr<const jobs::Source> opened,
                          std::vector<views::LogicalTensor> logical)
-    : source(std::move(opened)), path(source->catalog.path), tensors(std::move(logical)) {
+    : source(std::move(opened)),
+      path(source->catalog.path),
+      tensors(std::move(logical)),
+      positions(tensors.size()) {
   infos.reserve(tensors.size());
-  positions.reserve(tensors.size());
   for (const views::LogicalTensor& tensor : tensors) {
-    positions.emplace(tensor.name, infos.size());
+    positions.Insert(tensor.name, infos.size());
     infos.push_back(jobs::Describe(tensor));
   }
 }
 
 const views::LogicalTensor* Checkpoint::State::Find(std::string_view name) const {
-  const auto found = positions.find(name);
-  return found == positions.end() ? nullptr : &tensors[found->second];
+  const size_t* const found = positions.Find(name);
+  return found == nullptr ? nullptr : &tensors[*found];
 }
 
 Checkpoint::Checkpoint(std::shared_ptr<const State> state) : state_(std::move(state)) {}
@@ -74,8 +76,8 @@ const std::vector<std::string>& Checkpoint::warnings() const {
 }
 
 const TensorInfo* Checkpoint::Find(std::string_view name) const {
-  const auto found = state_->positions.find(name);
-  return found == state_->positions.end() ? nullptr : &state_->infos[found->second];
+  const size_t* const found = state_->positions.Find(name);
+  return found == nullptr ? nullptr : &state_->infos[*found];
 }
 
 const TensorInfo& Checkpoint::At(std::string_view name) const {

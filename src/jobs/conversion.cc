@@ -6,6 +6,7 @@
 #include "base/dtypes.h"
 #include "base/fail.h"
 #include "base/text.h"
+#include "formats/hf/index.h"
 #include "formats/hf/writer.h"
 #include "formats/tree.h"
 #include "jobs/ties.h"
@@ -195,6 +196,12 @@ void Conversion::AddSideFiles(Contents& contents) {
   if (catalog.folder.empty()) return;
   formats::hf::SideFiles side = formats::hf::ListSideFiles(catalog.folder);
   if (dequantize_) std::erase_if(side.copied, quant::IsConfigFileName);
+  // Mistral's own config.
+  if (dequantize_ && std::erase(side.copied, "params.json") > 0) {
+    contents.edited_side_files["params.json"] =
+        formats::hf::ReadJsonFile(catalog.folder / "params.json");
+    contents.edited_side_files["params.json"].Erase("quantization");
+  }
   std::unordered_set<std::string_view> read;
   for (const formats::StoredPtr& tensor : catalog.tensors) {
     for (const formats::Chunk& chunk : tensor->chunks) read.insert(chunk.source->name());

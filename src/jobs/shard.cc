@@ -182,12 +182,13 @@ WriteResult Shard(const std::filesystem::path& source, const std::filesystem::pa
   }
   jobs::Contents contents = conversion.MakeContents(Format::kSafetensors, true);
   WriteResult result{std::ssize(exec::SpecsOf(contents.tensors)), 0, conversion.warnings()};
-  jobs::Contents extras{.config = contents.config,
-                        .side_folder = contents.side_folder,
-                        .side_files = std::move(contents.side_files)};
+  jobs::Contents extras{.side_folder = contents.side_folder,
+                        .side_files = std::move(contents.side_files),
+                        .edited_side_files = contents.edited_side_files};
   contents.side_files.clear();
   // Only for its checks and warnings.
   target.LayOut(contents, result.warnings);
+  extras.config = contents.config;
   formats::Layout extra_files;
   jobs::AddFolderFiles(extras, extra_files);
   EmbedQuantization(opened, contents);
@@ -207,8 +208,8 @@ WriteResult Shard(const std::filesystem::path& source, const std::filesystem::pa
   }
   exec::WriteLayout(extra_files, extras.tensors, staging, opened.verify, options.job);
   for (const formats::FileLayout& file : extra_files) result.bytes += file.size;
-  target.Publish(staging);
   result.quantization_errors = conversion.QuantizationErrors();
+  target.Publish(staging, result.warnings);
   return result;
 }
 

@@ -12,17 +12,16 @@ using views::LogicalTensor;
 using Role = LogicalTensor::Role;
 
 // For each tensor that is not plain: the weight whose codes it is, or null for a companion.
-using Owners = std::unordered_map<const formats::StoredTensor*, const quant::Weight*>;
+using Owners = FlatMap<const formats::StoredTensor*, const quant::Weight*>;
 
 Owners FindOwners(const quant::Recognition& quantization) {
-  Owners owners;
-  owners.reserve(2 * quantization.weights.size());
+  Owners owners(2 * quantization.weights.size());
   for (const quant::Weight& weight : quantization.weights) {
     for (const StoredPtr& stored : weight.stored) {
-      owners[stored.get()] = stored == weight.stored.front() ? &weight : nullptr;
+      owners.Insert(stored.get(), stored == weight.stored.front() ? &weight : nullptr);
     }
   }
-  for (const StoredPtr& scale : quantization.activation_scales) owners[scale.get()] = nullptr;
+  for (const StoredPtr& scale : quantization.activation_scales) owners.Insert(scale.get(), nullptr);
   return owners;
 }
 
@@ -35,17 +34,31 @@ LogicalTensor ToLogical(const quant::Weight& weight, DType dtype) {
   return views::Transposed(std::move(tensor), rank - 2, rank - 1);
 }
 
+// The tensors stay quantized as their own config says, if they have one.
+void BorrowConfig(const std::filesystem::path& from, formats::Catalog& catalog) {
+  quant::Config own = quant::Config::Find(catalog);
+  formats::AdoptModelFolder(from.filename() == "config.json"
+                                ? std::filesystem::absolute(from).parent_path()
+                                : formats::hf::ResolveHubCache(from),
+                            catalog);
+  if (own.json.is_null()) return;
+  quant::EraseFromModelConfig(catalog.config);
+  catalog.config.Set("quantization_config", own.json.Set("quant_method", Json::String(own.method)));
+}
+
+// Where the scheme is unknown, only what is evidently a plain parameter may be cast.
+Role RoleUnderUnknownScheme(const LogicalTensor& tensor) {
+  if (!IsWideFloat(tensor.dtype) && tensor.shape.size() > 1) return Role::kCodes;
+  return tensor.name.ends_with("weight") || tensor.name.ends_with("bias") ? Role::kPlain
+                                                                          : Role::kCompanion;
+}
+
 }  // namespace
 
 Source Source::Open(const std::filesystem::path& path, const SourceOptions& options,
                     bool keep_mxfp4_layout, const std::filesystem::path& config_from) {
   Source source{formats::ReadCheckpoint(path, options), {}, options.verify};
-  if (!config_from.empty()) {
-    const bool is_file = config_from.filename() == "config.json";
-    formats::AdoptModelFolder(is_file ? std::filesystem::absolute(config_from).parent_path()
-                                      : formats::hf::ResolveHubCache(config_from),
-                              source.catalog);
-  }
+  if (!config_from.empty()) BorrowConfig(config_from, source.catalog);
   source.quantization = quant::Recognise(source.catalog, {options.block_size, keep_mxfp4_layout});
   return source;
 }
@@ -56,11 +69,11 @@ std::vector<LogicalTensor> Source::Dequantized() const {
   std::vector<LogicalTensor> tensors;
   tensors.reserve(catalog.tensors.size() - owners.size() + quantization.weights.size());
   for (const StoredPtr& stored : catalog.tensors) {
-    const auto owner = owners.find(stored.get());
-    if (owner == owners.end()) {
+    const auto* const owner = owners.Find(stored.get());
+    if (owner == nullptr) {
       tensors.push_back(LogicalTensor::Of(stored));
-    } else if (owner->second != nullptr) {
-      tensors.push_back(ToLogical(*owner->second, quantization.config.dtype));
+    } else if (*owner != nullptr) {
+      tensors.push_back(ToLogical(**owner, quantization.config.dtype));
     }
   }
   return tensors;
@@ -72,10 +85,10 @@ std::vector<LogicalTensor> Source::AsStored() const {
   tensors.reserve(catalog.tensors.size());
   for (const StoredPtr& stored : catalog.tensors) {
     LogicalTensor& tensor = tensors.emplace_back(LogicalTensor::Of(stored));
-    if (const auto owner = owners.find(stored.get()); owner != owners.end()) {
-      tensor.role = owner->second != nullptr ? Role::kCodes : Role::kCompanion;
-    } else if (quantization.problem && !IsWideFloat(tensor.dtype) && tensor.shape.size() > 1) {
-      tensor.role = Role::kCodes;
+    if (const auto* const owner = owners.Find(stored.get())) {
+      tensor.role = *owner != nullptr ? Role::kCodes : Role::kCompanion;
+    } else if (quantization.problem) {
+      tensor.role = RoleUnderUnknownScheme(tensor);
     }
   }
   return tensors;

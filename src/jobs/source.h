@@ -3,9 +3,9 @@
 #include <filesystem>
 #include <memory>
 #include <string_view>
-#include <unordered_map>
 #include <vector>
 
+#include "base/flat_map.h"
 #include "formats/catalog.h"
 #include "quant/recognise.h"
 #include "tensorhaul/checkpoint.h"
@@ -46,5 +46,5 @@ struct tensorhaul::Checkpoint::State {
   std::filesystem::path path;
   std::vector<views::LogicalTensor> tensors;
   std::vector<TensorInfo> infos;  // In the same order.
-  std::unordered_map<std::string_view, size_t> positions;
+  FlatMap<std::string_view, size_t> positions;
 };

@@ -6,15 +6,13 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "formats/dcp/writer.h"
-#include "formats/hf/names.h"
 #include "formats/hf/writer.h"
 #include "formats/safetensors/writer.h"
-#include "formats/sharded/place.h"
 #include "formats/torch/writer.h"
 #include "formats/tree.h"
 #include "io/folder.h"
+#include "jobs/replacement.h"
 #include "jobs/ties.h"
-#include "quant/config.h"
 
 namespace tensorhaul::jobs {
 namespace {
@@ -73,6 +71,9 @@ void AddFolderFiles(Contents& contents, formats::Layout& layout) {
   if (!contents.config.is_null()) {
     layout.push_back(formats::FileLayout::OfText("config.json", contents.config.Dump(2) + "\n"));
   }
+  for (const auto& [name, json] : contents.edited_side_files) {
+    layout.push_back(formats::FileLayout::OfText(name, json.Dump(2) + "\n"));
+  }
   // Side files are copied through the engine, each as a tensor of bytes.
   size_t first_output = exec::SpecsOf(contents.tensors).size();
   for (const std::string& name : contents.side_files) {
@@ -128,7 +129,7 @@ void Target::CheckReplaceable(Replace replace) const {
       return io::IsWorkFolderName(name) || name == "lost+found";
     });
     if (entries.empty()) return;
-    if (std::ranges::none_of(entries, formats::hf::IsCheckpointFileName) &&
+    if (!HoldsCheckpoint(path_) &&
         (replace != Replace::kModel || std::ranges::count(entries, "config.json") == 0)) {
       Fail(
           ErrorKind::kExists, path_.string(),
@@ -171,6 +172,7 @@ formats::Layout Target::LayOut(Contents& contents, std::vector<std::string>& war
   if (is_folder_ && contents.max_shard_size < 1) {
     Fail(ErrorKind::kInvalidArgument, "", "the shard size must be positive");
   }
+  if (is_folder_) InheritFromFolder(path_, specs, contents);
   formats::Layout layout;
   if (format_ == Format::kSafetensors) {
     if (const auto plain = formats::PathsOfPlainValues(contents.tree); !plain.empty()) {
@@ -199,20 +201,15 @@ WriteResult Target::Write(Contents contents, bool check_records, const JobOption
 
   io::Staging staging(path_, is_folder_ ? io::Staging::Kind::kFolder : io::Staging::Kind::kFile);
   exec::WriteLayout(layout, contents.tensors, staging, check_records, job);
-  Publish(staging);
+  Publish(staging, result.warnings);
   return result;
 }
 
-void Target::Publish(io::Staging& staging) const {
-  std::unordered_set<std::string> outdated;
-  if (is_folder_ && io::IsFolder(path_)) {
-    for (std::string& name : formats::hf::CheckpointEntries(path_))
-      outdated.insert(std::move(name));
-  }
-  staging.Publish([&](const std::string& name) {
-    return outdated.contains(name) || quant::IsConfigFileName(name) ||
-           formats::sharded::IsFileName(name);
-  });
+void Target::Publish(io::Staging& staging, std::vector<std::string>& warnings) const {
+  const auto outdated = is_folder_ && io::IsFolder(path_)
+                            ? OutdatedEntries(path_, staging.Entries(), warnings)
+                            : std::unordered_set<std::string>();
+  staging.Publish([&](const std::string& name) { return outdated.contains(name); });
 }
 
 }  // namespace tensorhaul::jobs

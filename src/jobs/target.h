@@ -29,6 +29,7 @@ struct Contents {
   Json config{};
   std::filesystem::path side_folder{};
   std::vector<std::string> side_files{};  // Relative to `side_folder`.
+  std::map<std::string, Json> edited_side_files{};
 
   // Adds a tensor's values as `dtype`, and notes what it is tied to.
   void Add(views::LogicalTensor tensor, DType dtype, int64_t group);
@@ -60,7 +61,7 @@ class Target {
 
   // The first and the last step of Write, for those who write the files in another way.
   formats::Layout LayOut(Contents& contents, std::vector<std::string>& warnings) const;
-  void Publish(io::Staging& staging) const;
+  void Publish(io::Staging& staging, std::vector<std::string>& warnings) const;
 
  private:
   void CheckApartFrom(const formats::Catalog& source) const;

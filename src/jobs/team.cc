@@ -77,7 +77,7 @@ WriteResult WriteTogether(const Target& target, Contents contents, const Team& t
   if (!staging) staging.emplace(target.path(), kind, work);
   exec::WriteLayout(OwnFiles(layout, team), contents.tensors, *staging, check_records, job);
   exchange("written");
-  if (team.rank == 0) target.Publish(*staging);
+  if (team.rank == 0) target.Publish(*staging, result.warnings);
   exchange("published");
   return result;
 }

@@ -59,9 +59,9 @@ bool Fits(From value) {
   } else if constexpr (std::is_integral_v<From>) {
     return std::in_range<To>(value);
   } else {
-    const double whole = std::trunc(value);
-    return whole >= static_cast<double>(std::numeric_limits<To>::min()) &&
-           whole < std::ldexp(1.0, std::numeric_limits<To>::digits);
+    return value == std::trunc(value) &&
+           value >= static_cast<double>(std::numeric_limits<To>::min()) &&
+           value < std::ldexp(1.0, std::numeric_limits<To>::digits);
   }
 }
 

@@ -10,8 +10,8 @@ namespace tensorhaul::kernels {
 // False where a cast would drop an imaginary part, or where a type packs several values in a byte.
 bool CanCast(DType from, DType to);
 
-// Converts as torch does. Returns false, with `out` unspecified, if a value lies outside the range
-// of an integer `to`, where torch would wrap it. Neither pointer needs alignment.
+// Converts as torch does. Returns false, with `out` unspecified, if an integer `to` cannot hold a
+// value, which torch would truncate or wrap. Neither pointer needs alignment.
 [[nodiscard]] bool Cast(DType from, const std::byte* in, DType to, std::byte* out, int64_t count,
                         bool stream = false);
 

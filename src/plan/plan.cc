@@ -27,12 +27,22 @@ struct Wanted {
   const std::string* name;
 };
 
+// Adds an index to a run if it continues it, so that an interleaved shard is read in one pass.
+bool Extend(Run& run, int64_t index) {
+  if (run.count == 1 && index > run.start) run.step = index - run.start;
+  const bool continues = index == run.start + (run.count * run.step);
+  if (continues) ++run.count;
+  return continues;
+}
+
 Runs ToRuns(const std::vector<Interval>& intervals) {
   Runs runs;
   int64_t position = 0;
   for (const Interval& interval : intervals) {
     const int64_t count = interval.size();
-    if (count > 0) runs.push_back({interval.start, count, count > 1 ? interval.step : 1, position});
+    if (count > 0 && (count > 1 || runs.empty() || !Extend(runs.back(), interval.start))) {
+      runs.push_back({interval.start, count, count > 1 ? interval.step : 1, position});
+    }
     position += count;
   }
   return runs;

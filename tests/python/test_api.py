@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import tensorhaul
-from support import assert_same_bits, assert_same_tensors
+from support import assert_same_bits, assert_same_tensors, bytes_read
 from tensorhaul import Replicate, Shard, Sharding, StridedShard
 
 GRID = torch.arange(64.0).view(8, 8)
@@ -77,10 +77,22 @@ def test_shards_on_two_dimensions(path):
     assert_same_bits(lazy.read(torch.float16, [[(0, 2), (4, 6)]] * 2), disjoint.half())
     with pytest.raises(ValueError, match=r"'grid'.*dimension 2"):
         lazy.read(shard=Sharding((2,), [Shard(2)], 0))
-    with pytest.raises(ValueError, match="0:9:1"):
-        lazy.read(shard=[[(0, 9)], [(0, 1)]])
+    for ranges in ([[(0, 2**40)], [(0, 1)]], [(0, 2), (0, 2)], [[(0, 2)]]):
+        with pytest.raises(tensorhaul.InvalidArgumentError, match=r"'grid'.*\[8, 8\]"):
+            lazy.read(shard=ranges)
     with pytest.raises(ValueError, match="outside mesh"):
         Sharding((2,), [Shard(0)], 2)
+
+
+def test_an_interleaved_shard_is_read_in_one_pass(tmp_path):
+    values = torch.randn(256, 256)
+    save_file({"t": values}, tmp_path / "t.safetensors")
+    lazy = tensorhaul.open(tmp_path / "t.safetensors")["t"]
+    shard = Sharding((2,), [StridedShard(1, 128)], rank=1)
+    assert_same_bits(lazy.read(shard=shard), values[:, 1::2])
+    before = bytes_read()
+    lazy.read(shard=shard)
+    assert bytes_read() - before < 1.1 * values.nbytes
 
 
 def test_load_into_fills_in_place_and_reports(path):

@@ -46,14 +46,14 @@ def test_between_all_floating_dtypes(source, tmp_path):
 
 @pytest.mark.parametrize("source", [torch.bool, torch.int8, torch.int64, torch.bfloat16], ids=str)
 def test_integers_booleans_and_complex(source, tmp_path):
-    values = torch.tensor([0, 1, 2.75, 100]).to(source)
+    values = torch.tensor([0, 1, 3, 100]).to(source)
     lazy = opened(values, tmp_path)
     for dtype in (torch.bool, torch.uint8, torch.int32, torch.float16, torch.complex128):
         assert_same_bits(lazy.read(dtype), values.to(dtype), str(dtype))
 
 
 @pytest.mark.parametrize(
-    "value", [torch.tensor(2**31), torch.tensor(float("nan")), torch.tensor(1j)]
+    "value", [torch.tensor(2**31), torch.tensor(0.4), torch.tensor(float("nan")), torch.tensor(1j)]
 )
 def test_a_value_that_would_be_lost_is_an_error(value, tmp_path):
     with pytest.raises(tensorhaul.InvalidArgumentError, match="'t'"):

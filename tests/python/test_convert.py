@@ -149,6 +149,46 @@ def test_replacing_needs_force_and_keeps_other_entries(source, out, case, plain)
     assert sorted(out.parent.iterdir()) == [source, out]
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_replacing_merges_subfolders(source, out, in_place):
+    cli("convert", source, out)
+    (out / "templates/mine.jinja").write_text("mine")
+    (out / "templates/tool.jinja").write_text("old")
+    (out / "photo.jpg.metadata").write_text("photo")
+    cli("convert", source, out, "--force", cwd=out if in_place else None)
+    names = ("templates/mine.jinja", "templates/tool.jinja", "photo.jpg.metadata")
+    assert [(out / name).read_text() for name in names] == ["mine", "template", "photo"]
+
+
+def test_saving_over_a_folder_keeps_its_config_true(source, case, plain):
+    (source / "quantize_config.json").write_text("{}")
+    tensorhaul.save(tensorhaul.load(source, dequantize=False), source)
+    assert "quantization_config" in config_of(source)
+    assert (source / "quantize_config.json").exists()
+    tensorhaul.save(tensorhaul.load(source), source)
+    assert list(config_of(source)) == ["z", "dtype", "a"]
+    assert not (source / "quantize_config.json").exists()
+    assert_same_tensors(read_folder(source), plain | {case.name: case.values.bfloat16()})
+
+
+@pytest.mark.parametrize("stem", ["diffusion_pytorch_model", "adapter_model"])
+def test_saving_over_a_folder_keeps_its_file_names_and_variants(stem, out, plain):
+    write_folder(out, {"old": torch.ones(1)}, stem=stem)
+    write_folder(out, {"variant": torch.ones(1)}, stem=f"{stem}.fp16")
+    with pytest.warns(UserWarning, match="fp16"):
+        tensorhaul.save(plain, out)
+    assert_same_tensors(read_folder(out, stem), plain)
+    assert list(tensorhaul.open(out, variant="fp16")) == ["variant"]
+
+
+def test_mistrals_params_stop_claiming_quantization(source, out):
+    (source / "params.json").write_text(
+        '{"dim": 8, "quantization": {"qformat_weight": "fp8_e4m3"}}'
+    )
+    cli("convert", source, out, "--dequantize")
+    assert json.loads((out / "params.json").read_text()) == {"dim": 8}
+
+
 def test_the_current_folder_is_a_fine_destination(source, out, case, plain):
     out.mkdir()
     inode = out.stat().st_ino
@@ -165,7 +205,7 @@ def test_force_never_replaces_the_source_or_other_folders(source, tmp_path, case
             "contains the source" in cli("convert", source, destination, "--force", status=2).stderr
         )
     (tmp_path / "photos").mkdir()
-    (tmp_path / "photos/cat.jpg").write_text("cat")
+    (tmp_path / "photos/site.pth").write_text("a text file, whatever its name")
     assert (
         "no checkpoint" in cli("convert", source, tmp_path / "photos", "--force", status=2).stderr
     )

@@ -88,6 +88,28 @@ def test_the_config_gives_the_dtype_also_one_level_down(tmp_path):
         assert_same_tensors(tensorhaul.load(path), {case.name: case.values.half()})
 
 
+def test_a_file_of_any_name_uses_the_config_beside_it(tmp_path):
+    case = block_fp8((192, 4), (96, 128))
+    write_folder(
+        tmp_path, case.tensors, config={"quantization_config": case.quantization}, stem="a"
+    )
+    save_file({"other": torch.ones(1)}, tmp_path / "b.safetensors")
+    assert_same_tensors(
+        tensorhaul.load(tmp_path / "a.safetensors"), {case.name: case.values.bfloat16()}
+    )
+
+
+def test_a_borrowed_config_does_not_change_the_block(tmp_path):
+    case = block_fp8((192, 4), (96, 128))
+    base = write_folder(tmp_path / "base", {"x": torch.ones(1)}, config={"model_type": "x"})
+    source = case.write(tmp_path / "in")
+    for dequantize in (False, True):
+        tensorhaul.convert(
+            source, tmp_path / "out", dequantize=dequantize, config_from=base, force=True
+        )
+        assert_same_tensors(tensorhaul.load(tmp_path / "out"), {case.name: case.values.bfloat16()})
+
+
 def test_activation_scales_go_and_look_alikes_stay(tmp_path):
     case = block_fp8((8, 8))
     dropped = {name: torch.ones(()) for name in ("m.input_scale", "attn.k_scale")}
@@ -125,12 +147,13 @@ def test_a_bad_scale_is_named_before_any_output_exists(make, fault, tmp_path):
 
 
 def test_an_unknown_scheme_is_refused_by_name_but_can_be_listed_and_copied(tmp_path):
-    tensors = {"m.W_q": torch.ones(2, 2, dtype=torch.uint8)}
+    tensors = {"m.W_q": torch.ones(2, 2, dtype=torch.uint8), "m.zero": torch.rand(2)}
     config = {"quantization_config": {"quant_method": "hqq"}}
     source = write_folder(tmp_path / "in", tensors, config=config)
     with pytest.raises(tensorhaul.UnsupportedError, match="'hqq'"):
         tensorhaul.open(source)
     assert "'hqq'" in cli("convert", source, tmp_path / "out", "--dtype=bf16", status=2).stderr
+    assert_same_tensors(tensorhaul.load(source, "bf16", dequantize=False), tensors)
     assert "hqq" in cli("inspect", source).stdout
     cli("convert", source, tmp_path / "out.safetensors")
     assert_same_tensors(tensorhaul.load(tmp_path / "out.safetensors", dequantize=False), tensors)

@@ -60,6 +60,15 @@ def test_a_stale_index_names_the_candidates(folder, tmp_path):
     assert_same_tensors(read_folder(tmp_path / "out", "consolidated"), STALE)
 
 
+def test_a_shard_that_the_index_omits_is_reported(folder):
+    set_index(folder, b=SECOND)
+    with pytest.warns(UserWarning, match="not in the index.*model-00001-of-00002"):
+        assert_same_tensors(tensorhaul.load(folder), B)
+    set_index(folder)
+    with pytest.raises(tensorhaul.CorruptError, match="lists no tensor"):
+        tensorhaul.open(folder)
+
+
 def test_an_index_that_lists_a_tensor_in_the_wrong_file(folder):
     set_index(folder, a=SECOND, b=SECOND)
     with pytest.raises(tensorhaul.CorruptError, match=f"'a' in '{SECOND}'"):
@@ -156,6 +165,7 @@ def test_json_as_windows_saves_it(folder, encoding):
     [
         (SECOND, "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (INDEX, "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
+        ("tokenizer.json", "version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
         (SECOND, "", "truncated"),
         (INDEX, "{}", "weight_map"),
         ("config.json", '{\n"a": 1,\n}', "not valid JSON"),

@@ -64,7 +64,7 @@ def test_mxfp4_keeps_its_stored_name_and_orientation_and_is_filled_whole(tmp_pat
 
 def test_the_plain_reader_equals_torchs(tmp_path):
     tensors = block_fp8((30, 20)).tensors | {"scalar": torch.tensor(3)}
-    for name, tensor in tensors.items():
-        save_file({name: tensor}, tmp_path / f"{name}.safetensors")
+    for file, (name, tensor) in zip(("model", "model_mtp", "x"), tensors.items(), strict=True):
+        save_file({name: tensor}, tmp_path / f"{file}.safetensors")
     theirs = load(dcp.HuggingFaceStorageReader(str(tmp_path)), tensors)
     assert_same_tensors(load(HuggingFaceStorageReader(str(tmp_path)), tensors), theirs)

@@ -2,6 +2,9 @@
 
 from __future__ import annotations
 
+import os
+from contextlib import suppress
+
 import torch
 from torch.distributed.checkpoint.metadata import STORAGE_TYPES, TensorStorageMetadata
 
@@ -12,19 +15,25 @@ from .._transfer import Read, fill
 from ._reader import EngineReader, describe
 
 
+def _merges_safely(path: Path) -> bool:
+    names = os.listdir(path) if os.path.isdir(path) else []
+    files = [name for name in names if name.endswith(".safetensors")]
+    # Numbered files are an index's shards, a series or ranks' pieces, which the core checks.
+    return any("-of-" not in file for file in files) and not any(".index." in n for n in names)
+
+
 def _open_folder(path: Path, dequantize: bool, block_size: int | None) -> _core.Checkpoint:
     def open_with(weights: str | None) -> _core.Checkpoint:
         source = source_options(weights, block_size=block_size)
         return _core.Checkpoint.open(path, source, dequantize, keep_mxfp4_layout=True)
 
-    try:
-        checkpoint = open_with(None)
-    except AmbiguousError as ambiguous:
-        # torch takes all the files together, which is sound if no two hold the same tensor.
-        try:
+    # torch takes all the files together. That is sound unless an index or a clash says otherwise.
+    checkpoint = None
+    if _merges_safely(path):
+        with suppress(AmbiguousError):
             checkpoint = open_with("*.safetensors")
-        except (AmbiguousError, FileNotFoundError):
-            raise ambiguous from None
+    if checkpoint is None:
+        checkpoint = open_with(None)
     warn(checkpoint.warnings)
     return checkpoint
 

@@ -9,13 +9,17 @@
 
 namespace tensorhaul::formats::hf {
 
-Json ReadJsonFile(const std::filesystem::path& path) {
-  constexpr int64_t kMaxJsonBytes = 256'000'000;
-  const std::string text = io::ReadSmallFile(path, kMaxJsonBytes);
-  if (text.starts_with("version https://git-lfs")) {
+void RefuseLfsPointer(std::string_view head, const std::filesystem::path& path) {
+  if (head.starts_with("version https://git-lfs")) {
     Fail(ErrorKind::kCorrupt, path.string(),
          "this is a Git LFS pointer, not the file itself; run `git lfs pull`");
   }
+}
+
+Json ReadJsonFile(const std::filesystem::path& path) {
+  constexpr int64_t kMaxJsonBytes = 256'000'000;
+  const std::string text = io::ReadSmallFile(path, kMaxJsonBytes);
+  RefuseLfsPointer(text, path);
   Json json = Json::Parse(text, path.string());
   if (!json.is_object()) Fail(ErrorKind::kCorrupt, path.string(), "not a JSON object");
   return json;

@@ -21,6 +21,9 @@ struct Index {
 
 Index ReadIndex(const std::filesystem::path& path);
 
+// Throws if a file that starts with `head` only stands in for the real one.
+void RefuseLfsPointer(std::string_view head, const std::filesystem::path& path);
+
 // A config or an index.
 Json ReadJsonFile(const std::filesystem::path& path);
 

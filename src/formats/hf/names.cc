@@ -5,6 +5,7 @@
 #include <charconv>
 
 #include "base/text.h"
+#include "formats/dcp/reader.h"
 
 namespace tensorhaul::formats::hf {
 namespace {
@@ -17,6 +18,8 @@ constexpr auto kStandardNames = std::to_array<Name>({
     {"pytorch_model", "bin"},
     {"diffusion_pytorch_model", "bin"},
     {"consolidated", "safetensors"},
+    {"adapter_model", "safetensors"},
+    {"adapter_model", "bin"},
 });
 
 size_t StandardRank(std::string_view stem, std::string_view extension) {
@@ -91,9 +94,16 @@ std::optional<WeightsName> ParseWeightsName(std::string_view file_name) {
   return weights ? std::optional(name) : std::nullopt;
 }
 
+std::string WeightsName::safetensors_stem() const {
+  return is_standard() && stem != "pytorch_model" ? stem : "model";
+}
+
+bool IsDistributedFileName(std::string_view file_name) {
+  return dcp::IsMetadataName(file_name) || file_name.ends_with(".distcp");
+}
+
 bool IsCheckpointFileName(std::string_view file_name) {
-  return ParseWeightsName(file_name) || file_name.ends_with(".metadata") ||
-         file_name.ends_with(".distcp");
+  return ParseWeightsName(file_name) || IsDistributedFileName(file_name);
 }
 
 }  // namespace tensorhaul::formats::hf

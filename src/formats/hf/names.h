@@ -23,12 +23,17 @@ struct WeightsName {
   bool is_standard() const;
   // Among several checkpoints in one folder, the lowest is meant.
   int precedence() const;
+  // The stem under which its loader would look for the same weights in safetensors.
+  std::string safetensors_stem() const;
 };
 
 // Nothing for a file that is neither weights nor an index of them.
 std::optional<WeightsName> ParseWeightsName(std::string_view file_name);
 
-// True also for the files of a distributed checkpoint.
+// The files of a DCP folder.
+bool IsDistributedFileName(std::string_view file_name);
+
+// Either of the above.
 bool IsCheckpointFileName(std::string_view file_name);
 
 }  // namespace tensorhaul::formats::hf

@@ -1,9 +1,11 @@
 #include "formats/hf/reader.h"
 
 #include <algorithm>
-#include <unordered_map>
 
+#include "base/dtypes.h"
 #include "base/fail.h"
+#include "base/flat_map.h"
+#include "base/text.h"
 #include "formats/hf/choice.h"
 #include "formats/hf/index.h"
 #include "formats/hf/names.h"
@@ -34,15 +36,18 @@ std::string StaleIndexAdvice(const Choice& choice) {
          QuotedList(choice.others);
 }
 
-Catalog ReadIndexed(const fs::path& folder, const Choice& choice, FileReader read_file) {
+Catalog ReadIndexed(const fs::path& folder, const std::vector<std::string>& entries,
+                    const Choice& choice, FileReader read_file) {
   const std::string index_path = (folder / choice.index).string();
   const Index index = ReadIndex(index_path);
-  std::unordered_map<std::string_view, size_t> position;
-  position.reserve(index.entries.size());
+  if (index.entries.empty())
+    Fail(ErrorKind::kCorrupt, index_path, "lists no tensor{}", StaleIndexAdvice(choice));
+  FlatMap<std::string_view, size_t> position(index.entries.size());
   for (size_t i = 0; i < index.entries.size(); ++i) {
-    const auto [first, is_new] = position.try_emplace(index.entries[i].tensor, i);
-    if (!is_new && index.entries[first->second].file != index.entries[i].file) {
-      Fail(ErrorKind::kCorrupt, index_path, "lists tensor {} in two files", Quoted(first->first));
+    const auto [first, is_new] = position.Insert(index.entries[i].tensor, i);
+    if (!is_new && index.entries[*first].file != index.entries[i].file) {
+      Fail(ErrorKind::kCorrupt, index_path, "lists tensor {} in two files",
+           Quoted(index.entries[i].tensor));
     }
   }
 
@@ -61,22 +66,30 @@ Catalog ReadIndexed(const fs::path& folder, const Choice& choice, FileReader rea
     }
     Catalog shard = read_file(io::OpenFile(path));
     for (StoredPtr& tensor : shard.tensors) {
-      const auto listed = position.find(tensor->name);
-      if (listed == position.end()) {
+      const size_t* const listed = position.Find(tensor->name);
+      if (listed == nullptr) {
         unlisted.push_back(tensor->name);
-      } else if (index.entries[listed->second].file == f) {
-        catalog.tensors[listed->second] = std::move(tensor);
+      } else if (index.entries[*listed].file == f) {
+        catalog.tensors[*listed] = std::move(tensor);
       }
     }
     Absorb(shard, catalog);
   }
   for (size_t i = 0; i < index.entries.size(); ++i) {
     const Index::Entry& entry = index.entries[i];
-    if (catalog.tensors[i] || position[entry.tensor] != i) continue;
+    if (catalog.tensors[i] || *position.Find(entry.tensor) != i) continue;
     Fail(ErrorKind::kCorrupt, index_path, "lists tensor {} in {}, which does not hold it{}",
          Quoted(entry.tensor), Quoted(index.files[entry.file]), StaleIndexAdvice(choice));
   }
   std::erase(catalog.tensors, nullptr);
+  // A shard that the index never names is not opened, so it is reported as a whole.
+  const std::string series = ParseWeightsName(index.files[0]).value_or(WeightsName()).series;
+  for (const std::string& entry : entries) {
+    if (!series.empty() && MatchGlob(series, entry) &&
+        std::ranges::count(index.files, entry) == 0) {
+      unlisted.push_back(entry);
+    }
+  }
   if (!unlisted.empty()) {
     catalog.warnings.push_back(fmt::format("{}: not in the index, so not loaded: {}",
                                            Printable(index_path), QuotedList(unlisted)));
@@ -88,16 +101,16 @@ Catalog ReadFiles(const fs::path& folder, const std::vector<std::string>& files,
                   FileReader read_file) {
   if (files.size() == 1) return read_file(io::OpenFile(folder / files[0]));
   Catalog catalog;
-  std::unordered_map<std::string_view, std::string_view> holder;
+  FlatMap<std::string_view, std::string_view> holder;
   for (const std::string& file : files) {
     Catalog shard = read_file(io::OpenFile(folder / file));
     for (StoredPtr& tensor : shard.tensors) {
-      if (const auto [other, is_new] = holder.try_emplace(tensor->name, file); !is_new) {
+      if (const auto [other, is_new] = holder.Insert(tensor->name, file); !is_new) {
         Fail(
             ErrorKind::kAmbiguous, folder.string(),
             "tensor {} is in both {} and {}, and no index says which is meant; pick with --weights "
             "(weights= in Python)",
-            Quoted(tensor->name), Quoted(other->second), Quoted(file));
+            Quoted(tensor->name), Quoted(*other), Quoted(file));
       }
       catalog.tensors.push_back(std::move(tensor));
     }
@@ -108,7 +121,25 @@ Catalog ReadFiles(const fs::path& folder, const std::vector<std::string>& files,
 
 void AdoptStem(std::string_view file_name, Catalog& catalog) {
   const auto name = ParseWeightsName(file_name);
-  if (name && name->is_standard() && name->stem != "pytorch_model") catalog.stem = name->stem;
+  if (name) catalog.stem = name->safetensors_stem();
+}
+
+// Without an index, nothing says whether such files are a part of the model.
+void ReportLooseFiles(const Choice& choice, Catalog& catalog) {
+  std::vector<std::string> loose = choice.others;
+  std::erase_if(loose, [](const std::string& other) {
+    const auto name = ParseWeightsName(other);
+    return !name || name->is_standard() || name->extension != "safetensors";
+  });
+  if (!choice.index.empty() || loose.empty()) return;
+  catalog.warnings.push_back(fmt::format(
+      "{}: not loaded: {}; --weights '*.safetensors' (weights= in Python) merges all the files",
+      Printable(catalog.folder.string()), QuotedList(loose)));
+}
+
+bool MayBeQuantized(const StoredPtr& tensor) {
+  return (tensor->shape.size() > 1 && CanHoldCodes(tensor->dtype)) ||
+         tensor->name.ends_with("_scale_inv");
 }
 
 }  // namespace
@@ -120,12 +151,13 @@ Catalog ReadFolder(const fs::path& folder, const std::vector<std::string>& entri
   const std::string preferred(configured.config["transformers_weights"].AsString().value_or(""));
   const Choice choice = Choose(folder, entries, options, preferred);
   Catalog catalog = choice.index.empty() ? ReadFiles(folder, choice.files, read_file)
-                                         : ReadIndexed(folder, choice, read_file);
+                                         : ReadIndexed(folder, entries, choice, read_file);
   if (catalog.format.empty()) catalog.format = "safetensors";
   catalog.config = std::move(configured.config);
   catalog.config_path = std::move(configured.config_path);
   catalog.folder = folder;
   AdoptStem(choice.files.front(), catalog);
+  ReportLooseFiles(choice, catalog);
   return catalog;
 }
 
@@ -137,8 +169,7 @@ void AdoptFolder(const fs::path& file, Catalog& catalog) {
     ReadConfig(folder, catalog);
     catalog.folder = folder;
     AdoptStem(file.filename().string(), catalog);
-  } else if (name->extension == "safetensors" &&
-             std::ranges::count_if(io::ListFolder(folder), IsCheckpointFileName) == 1) {
+  } else if (std::ranges::any_of(catalog.tensors, MayBeQuantized)) {
     // The config may say how the file is quantized, but the folder may hold anything else too.
     ReadConfig(folder, catalog);
   }

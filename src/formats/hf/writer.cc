@@ -8,6 +8,7 @@
 #include "formats/hf/names.h"
 #include "formats/safetensors/writer.h"
 #include "io/folder.h"
+#include "io/source.h"
 
 namespace tensorhaul::formats::hf {
 namespace {
@@ -38,6 +39,16 @@ bool IsOtherWeights(const std::string& name) {
   return IsCheckpointFileName(name) || name == "optimizer.bin" ||
          std::ranges::any_of(kExtensions,
                              [&](std::string_view end) { return name.ends_with(end); });
+}
+
+// A model is of no use without its tokenizer, while a missing picture does no harm.
+void CheckIsPresent(const fs::path& path) {
+  constexpr auto kNeeded =
+      std::to_array<std::string_view>({".json", ".model", ".tiktoken", ".txt"});
+  const io::SourcePtr file = io::OpenFile(path);
+  if (std::ranges::count(kNeeded, path.extension().string()) > 0) {
+    RefuseLfsPointer(file->ReadString(0, std::min<int64_t>(file->size(), 64)), path);
+  }
 }
 
 // Adds the files below `root / relative`. False if weights are among them.
@@ -78,6 +89,7 @@ Layout LayOut(std::span<const TensorSpec> specs, const FolderStyle& style,
     }
     layout.push_back(std::move(file));
   }
+  if (specs.empty()) return layout;
   std::ranges::sort(weight_map.members(), {}, &Json::Member::key);
   Json totals = Json::Object();
   totals.Set("total_parameters", Json::Int(style.parameters))
@@ -97,7 +109,10 @@ SideFiles ListSideFiles(const fs::path& folder) {
       continue;
     }
     std::vector<std::string> files;
-    if (io::IsFile(folder / name) && !IsOtherWeights(name)) {
+    std::error_code ignored;
+    if (fs::is_other(folder / name, ignored)) continue;
+    if (!io::IsFolder(folder / name) && !IsOtherWeights(name)) {
+      CheckIsPresent(folder / name);
       side.copied.push_back(name);
     } else if (io::IsFolder(folder / name) && ListSubfolder(folder, name, files)) {
       side.copied.insert(side.copied.end(), files.begin(), files.end());
@@ -106,25 +121,6 @@ SideFiles ListSideFiles(const fs::path& folder) {
     }
   }
   return side;
-}
-
-std::vector<std::string> CheckpointEntries(const fs::path& folder) {
-  std::vector<std::string> entries;
-  for (const std::string& entry : io::ListFolder(folder)) {
-    const auto name = ParseWeightsName(entry);
-    if (name ? !name->is_standard() : !IsCheckpointFileName(entry)) continue;
-    if (io::IsFolder(folder / entry)) continue;
-    entries.push_back(entry);
-    if (!name || name->kind != WeightsName::Kind::kIndex) continue;
-    try {
-      std::ranges::copy_if(ReadIndex(folder / entry).files, std::back_inserter(entries),
-                           IsCheckpointFileName);
-    } catch (const Error& error) {
-      // A broken checkpoint can be replaced too.
-      if (error.kind() == ErrorKind::kIo) throw;
-    }
-  }
-  return entries;
 }
 
 }  // namespace tensorhaul::formats::hf

@@ -30,7 +30,4 @@ struct SideFiles {
 // What accompanies the weights and the config in a model's folder: the tokenizer, code, cards.
 SideFiles ListSideFiles(const std::filesystem::path& folder);
 
-// The entries of a folder that are part of its checkpoint, and so go when that is replaced.
-std::vector<std::string> CheckpointEntries(const std::filesystem::path& folder);
-
 }  // namespace tensorhaul::formats::hf

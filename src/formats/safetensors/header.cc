@@ -4,10 +4,10 @@
 
 #include <algorithm>
 #include <cstring>
-#include <unordered_map>
 
 #include "base/dtypes.h"
 #include "base/fail.h"
+#include "base/flat_map.h"
 #include "formats/safetensors/dtypes.h"
 
 namespace tensorhaul::formats::safetensors {
@@ -153,16 +153,17 @@ Header ReadHeader(const io::SourcePtr& source, int64_t start, bool ends_source) 
 
   Header header;
   std::vector<Entry> entries;
-  std::unordered_map<std::string_view, size_t> position;
+  entries.reserve(root.size());
+  FlatMap<std::string_view, size_t> position(root.size());
   for (const auto [name, fields] : root) {
     if (name == kMetadataKey) {
       header.metadata = ParseMetadata(fields, path);
       continue;
     }
     // Of repeated names the last counts, as in the reference reader.
-    const auto [found, is_new] = position.try_emplace(name, entries.size());
+    const auto [found, is_new] = position.Insert(name, entries.size());
     if (is_new) entries.emplace_back();
-    entries[found->second] = ParseEntry(name, fields, path);
+    entries[*found] = ParseEntry(name, fields, path);
   }
   const int64_t data_start = start + kLengthBytes + length;
   CheckRanges(entries, data_start, *source, ends_source);

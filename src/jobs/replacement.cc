@@ -1,0 +1,119 @@
+#include "jobs/replacement.h"
+
+#include <algorithm>
+#include <climits>
+
+#include "base/dtypes.h"
+#include "base/fail.h"
+#include "formats/formats.h"
+#include "formats/hf/index.h"
+#include "formats/hf/names.h"
+#include "formats/sharded/place.h"
+#include "io/folder.h"
+#include "quant/config.h"
+
+namespace tensorhaul::jobs {
+namespace {
+
+namespace fs = std::filesystem;
+using formats::hf::ParseWeightsName;
+using formats::hf::WeightsName;
+
+// The weights that a loader would take from among these names.
+std::optional<WeightsName> PreferredWeights(const std::vector<std::string>& names) {
+  std::optional<WeightsName> best;
+  for (const std::string& name : names) {
+    const auto weights = ParseWeightsName(name);
+    if (weights && weights->is_standard() &&
+        (!best || weights->precedence() < best->precedence())) {
+      best = weights;
+    }
+  }
+  return best;
+}
+
+// A broken checkpoint can be replaced too.
+template <typename Read>
+auto ReadOrDefault(const Read& read) -> decltype(read()) {
+  try {
+    return read();
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::kIo) throw;
+    return {};
+  }
+}
+
+bool MayBeQuantized(const formats::TensorSpec& spec) {
+  return (spec.shape.size() > 1 && CanHoldCodes(spec.dtype)) || spec.name.ends_with("_scale_inv");
+}
+
+}  // namespace
+
+bool HoldsCheckpoint(const fs::path& folder) {
+  return std::ranges::any_of(io::ListFolder(folder), [&](const std::string& name) {
+    if (formats::IsRanksFileName(name)) return true;
+    const auto weights = ParseWeightsName(name);
+    // Python's path files end in .pth too.
+    return weights && (weights->is_standard() || weights->extension == "safetensors" ||
+                       (io::IsFile(folder / name) && formats::IsCheckpointFile(folder / name)));
+  });
+}
+
+void InheritFromFolder(const fs::path& folder, std::span<const formats::TensorSpec> specs,
+                       Contents& contents) {
+  if (!contents.config.is_null() || !io::IsFolder(folder)) return;
+  const std::vector<std::string> entries = io::ListFolder(folder);
+  if (const auto old = PreferredWeights(entries)) contents.stem = old->safetensors_stem();
+  const Json kept =
+      ReadOrDefault([&] { return formats::hf::ReadJsonFile(folder / "config.json"); });
+  Json config = kept;
+  config.Erase("transformers_weights");
+  const bool quantized = std::ranges::any_of(specs, MayBeQuantized);
+  if (!quantized) quant::EraseFromModelConfig(config);
+  if (config.Dump() != kept.Dump() ||
+      (!quantized && std::ranges::any_of(entries, quant::IsConfigFileName))) {
+    contents.config = std::move(config);
+  }
+}
+
+std::unordered_set<std::string> OutdatedEntries(const fs::path& folder,
+                                                const std::vector<std::string>& arriving,
+                                                std::vector<std::string>& warnings) {
+  const std::vector<std::string> entries = io::ListFolder(folder);
+  const auto old_weights = PreferredWeights(entries);
+  const auto new_weights = PreferredWeights(arriving);
+  // Any model file would be preferred to a layout that ranks write.
+  int last_outdated = new_weights ? new_weights->precedence() : INT_MAX;
+  if (old_weights) last_outdated = std::max(last_outdated, old_weights->precedence());
+  const bool new_config = std::ranges::count(arriving, "config.json") > 0;
+
+  std::unordered_set<std::string> outdated;
+  std::vector<std::string> others;
+  for (const std::string& entry : entries) {
+    const auto weights = ParseWeightsName(entry);
+    if (io::IsFolder(folder / entry)) continue;
+    if (formats::hf::IsDistributedFileName(entry) || formats::sharded::IsFileName(entry) ||
+        (new_config && quant::IsConfigFileName(entry))) {
+      outdated.insert(entry);
+    } else if (weights && weights->is_standard() && weights->precedence() <= last_outdated) {
+      outdated.insert(entry);
+      if (weights->kind != WeightsName::Kind::kIndex) continue;
+      for (const auto& file :
+           ReadOrDefault([&] { return formats::hf::ReadIndex(folder / entry); }).files) {
+        if (ParseWeightsName(file)) outdated.insert(file);
+      }
+    } else if (weights) {
+      others.push_back(entry);
+    }
+  }
+  std::erase_if(others, [&](const std::string& name) {
+    return outdated.contains(name) || std::ranges::count(arriving, name) > 0;
+  });
+  if (!others.empty()) {
+    warnings.push_back(fmt::format("{}: these other weights were left as they are: {}",
+                                   Printable(folder.string()), QuotedList(others)));
+  }
+  return outdated;
+}
+
+}  // namespace tensorhaul::jobs

@@ -1,0 +1,27 @@
+#pragma once
+
+#include <filesystem>
+#include <span>
+#include <string>
+#include <unordered_set>
+#include <vector>
+
+#include "jobs/target.h"
+
+// What becomes of the contents of a folder when an output replaces its checkpoint.
+namespace tensorhaul::jobs {
+
+bool HoldsCheckpoint(const std::filesystem::path& folder);
+
+// An output with no config of its own takes over the folder's file names and config, less any
+// quantization that its tensors do not have.
+void InheritFromFolder(const std::filesystem::path& folder,
+                       std::span<const formats::TensorSpec> specs, Contents& contents);
+
+// The folder's entries that must go when the entries named `arriving` come: its checkpoint, and
+// whatever a loader would prefer to the new one. Other weights stay, with a warning.
+std::unordered_set<std::string> OutdatedEntries(const std::filesystem::path& folder,
+                                                const std::vector<std::string>& arriving,
+                                                std::vector<std::string>& warnings);
+
+}  // namespace tensorhaul::jobs
