@@ -57,8 +57,9 @@ def one_rank(path: Path, tensors: Tensors) -> Iterator[Row]:
 def many_files(folder: Path) -> Iterator[Row]:
     """Shaped like DeepSeek-V3's folder, with tiny tensors."""
     folder.mkdir()
+    kinds = ("gate", "up", "down")
     names = [
-        f"model.layers.{i // 780}.mlp.experts.{i // 3 % 260}.{('gate', 'up', 'down')[i % 3]}_proj.weight"
+        f"model.layers.{i // 780}.mlp.experts.{i // 3 % 260}.{kinds[i % 3]}_proj.weight"
         for i in range(45_500)
     ]
     weight_map = {}

@@ -38,7 +38,7 @@ class Torch:
         import torch
 
         self._torch = torch
-        self._to_dlpack = torch.utils.dlpack.to_dlpack
+        self._to_dlpack = torch.to_dlpack
         # Older releases export only these, so the others travel as integers.
         self._exported = {torch.float32, torch.bfloat16, torch.float16, torch.complex128}
         self._integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -69,9 +69,7 @@ class Torch:
                 "call module.to_empty(device=...) first"
             )
         if is_dtensor(tensor):
-            raise UnsupportedError(
-                f"tensor {name!r} is a DTensor; save it with torch.distributed.checkpoint (dcp.save)"
-            )
+            raise UnsupportedError(f"tensor {name!r} is a DTensor; save it with torch's dcp.save")
         # A subclass that dispatches by itself keeps its values somewhere else.
         wrapper = type(tensor).__torch_dispatch__ is not self._torch.Tensor.__torch_dispatch__
         dense = tensor.layout is self._torch.strided

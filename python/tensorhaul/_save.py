@@ -32,7 +32,8 @@ def save(
     metadata = dict(metadata or {})
     if not all(isinstance(text, str) for item in metadata.items() for text in item):
         raise WrongTypeError(f"metadata maps strings to strings, unlike {metadata!r}")
-    described, leaves = describe_tree(tree)
+    only_tensors = format == "safetensors" or str(path).endswith(".safetensors")
+    described, leaves = describe_tree(tree, arrays_are_tensors=only_tensors)
     tensors = [
         (str(number), *_frameworks.of(leaf, name).readable(leaf, name))
         for number, (name, leaf) in enumerate(leaves)

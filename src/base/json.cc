@@ -52,11 +52,7 @@ Json Json::Double(double value) {
   return {std::isinf(value) ? Type::kString : Type::kNumber, fmt::format("{}", value)};
 }
 
-Json Json::Array(std::vector<Json> items) {
-  Json array(Type::kArray, "");
-  for (Json& item : items) array.Append(std::move(item));
-  return array;
-}
+Json Json::Array() { return {Type::kArray, ""}; }
 
 Json Json::Ints(const std::vector<int64_t>& values) {
   Json array = Array();

@@ -14,13 +14,13 @@ class Json {
   enum class Type { kNull, kBool, kNumber, kString, kArray, kObject };
   struct Member;
 
-  Json() = default;
+  Json();
   static Json Bool(bool value);
   static Json Int(int64_t value);
   // Infinities and NaN become the strings "inf", "-inf" and "nan", which every reader accepts.
   static Json Double(double value);
   static Json String(std::string_view value);
-  static Json Array(std::vector<Json> items = {});
+  static Json Array();
   static Json Ints(const std::vector<int64_t>& values);
   static Json Object();
 
@@ -70,5 +70,7 @@ struct Json::Member {
   std::string key;
   Json value;
 };
+
+inline Json::Json() = default;
 
 }  // namespace tensorhaul

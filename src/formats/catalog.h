@@ -86,6 +86,7 @@ struct StoredTensor {
   int64_t size_bytes() const { return ElementCount(shape) * ElementSize(dtype); }
   // For messages: the file that holds the first chunk, or `otherwise`.
   const std::string& file(const std::string& otherwise) const {
+    // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): callers pass the catalog's path.
     return chunks.empty() ? otherwise : chunks.front().source->name();
   }
 };

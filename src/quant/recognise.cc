@@ -1,7 +1,6 @@
 #include "quant/recognise.h"
 
 #include <algorithm>
-#include <unordered_set>
 
 #include "base/dtypes.h"
 #include "base/fail.h"
@@ -79,8 +78,7 @@ void CheckPlain(const StoredTensor& tensor, const Context& context, const Method
     if (!tensor.name.ends_with(telltale.suffix)) continue;
     Fail(ErrorKind::kUnsupported, context.FileOf(tensor),
          "tensor {} is quantized with {}, but the config or a tensor that goes with it is missing "
-         "or "
-         "of another kind, so tensorhaul cannot dequantize it; {}",
+         "or of another kind, so tensorhaul cannot dequantize it; {}",
          Quoted(tensor.name), telltale.scheme, kAsStored);
   }
   for (const Telltale& layout : kRefusedLayouts) {
@@ -93,6 +91,7 @@ void CheckPlain(const StoredTensor& tensor, const Context& context, const Method
   for (const StoredPtr& scale :
        {context.Find(tensor.name, "_scale"), context.Find(tensor.name, "_scale_inv"),
         module ? context.Find(*module, ".scale") : nullptr,
+        module ? context.Find(*module, ".scale_inv") : nullptr,
         module ? context.Find(*module, ".scales") : nullptr}) {
     if (!scale) continue;
     FailUnsupported(
@@ -102,7 +101,12 @@ void CheckPlain(const StoredTensor& tensor, const Context& context, const Method
   }
   const bool blocks = tensor.dtype == DType::kU8 && tensor.name.ends_with("blocks");
   const bool packed = module && ElementSize(tensor.dtype) == 1 && tensor.dtype != DType::kBool;
-  if (quantized && (IsFp8(tensor.dtype) || blocks || packed)) {
+  // The scale of one shard's weight may lie in another shard.
+  const std::string& path = context.catalog().path;
+  const bool lone_shard =
+      context.FileOf(tensor) == path && path.find("-of-", path.rfind('/') + 1) != std::string::npos;
+  if ((quantized || (lone_shard && module && IsFp8(tensor.dtype))) &&
+      (IsFp8(tensor.dtype) || blocks || packed)) {
     std::string scale = tensor.name + std::string(method.scale_suffix);
     if (blocks) scale = tensor.name.substr(0, tensor.name.size() - 6) + "scales";
     if (module && method.name == "bitsandbytes" && tensor.dtype == DType::kI8) {
@@ -134,13 +138,13 @@ bool IsComfyMarker(const StoredTensor& tensor) {
 
 // Gives an activation scale to its module's weight, or to the list of those that have none.
 void PlaceActivationScale(const StoredPtr& tensor,
-                          const std::unordered_map<std::string_view, Weight*>& weights,
-                          Recognition& result) {
+                          const FlatMap<std::string_view, Weight*>& weights, Recognition& result) {
   for (const std::string_view suffix : kActivationScales) {
     const auto module = WithoutSuffix(tensor->name, suffix);
     if (!module) continue;
-    const auto owner = weights.find(std::string(*module) + (suffix[0] == '.' ? ".weight" : ""));
-    if (owner != weights.end()) owner->second->stored.push_back(tensor);
+    Weight* const* const owner =
+        weights.Find(std::string(*module) + (suffix[0] == '.' ? ".weight" : ""));
+    if (owner != nullptr) (*owner)->stored.push_back(tensor);
     return;
   }
   if (IsCacheScale(*tensor, result.config.method) || IsComfyMarker(*tensor))
@@ -155,7 +159,7 @@ void FindWeights(const formats::Catalog& catalog, const Context& context, Recogn
   }
   if (method->check != nullptr) method->check(result.config);
   CheckComfy(catalog);
-  std::unordered_set<const StoredTensor*> taken;
+  FlatMap<const StoredTensor*, bool> taken(catalog.tensors.size());
   for (const StoredPtr& tensor : catalog.tensors) {
     for (const Recogniser recognise : kRecognisers) {
       auto weight = recognise(tensor, context);
@@ -165,16 +169,16 @@ void FindWeights(const formats::Catalog& catalog, const Context& context, Recogn
              "tensor {} is stored both as it is and as {}; {}", Quoted(weight->name),
              Quoted(tensor->name), kAsStored);
       }
-      for (const StoredPtr& stored : weight->stored) taken.insert(stored.get());
+      for (const StoredPtr& stored : weight->stored) taken.Insert(stored.get(), true);
       result.weights.push_back(std::move(*weight));
       break;
     }
   }
   const bool quantized = !result.weights.empty() || !result.config.method.empty();
-  std::unordered_map<std::string_view, Weight*> by_name;
-  for (Weight& weight : result.weights) by_name[weight.name] = &weight;
+  FlatMap<std::string_view, Weight*> by_name(result.weights.size());
+  for (Weight& weight : result.weights) by_name.Insert(weight.name, &weight);
   for (const StoredPtr& tensor : catalog.tensors) {
-    if (taken.contains(tensor.get())) continue;
+    if (taken.Find(tensor.get()) != nullptr) continue;
     CheckPlain(*tensor, context, *method, quantized);
     if (quantized) PlaceActivationScale(tensor, by_name, result);
   }

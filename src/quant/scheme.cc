@@ -13,16 +13,13 @@ using formats::StoredTensor;
 
 Context::Context(const formats::Catalog& catalog, const Config& config,
                  const RecogniseOptions& options)
-    : catalog_(catalog), config_(config), options_(options) {
-  by_name_.reserve(catalog.tensors.size());
-  for (const StoredPtr& tensor : catalog.tensors) by_name_.emplace(tensor->name, &tensor);
+    : catalog_(catalog), config_(config), options_(options), by_name_(catalog.tensors.size()) {
+  for (const StoredPtr& tensor : catalog.tensors) by_name_.Insert(tensor->name, &tensor);
 }
 
 StoredPtr Context::Find(std::string_view base, std::string_view suffix) const {
-  std::string name;
-  name.reserve(base.size() + suffix.size());
-  const auto found = by_name_.find(name.append(base).append(suffix));
-  return found == by_name_.end() ? nullptr : *found->second;
+  const auto* const found = by_name_.Find(probe_.assign(base).append(suffix));
+  return found == nullptr ? nullptr : **found;
 }
 
 const std::string& Context::FileOf(const StoredTensor& tensor) const {

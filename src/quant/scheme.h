@@ -6,6 +6,7 @@
 #include <string_view>
 #include <unordered_map>
 
+#include "base/flat_map.h"
 #include "quant/recognise.h"
 
 namespace tensorhaul::quant {
@@ -44,10 +45,12 @@ class Context {
   const formats::Catalog& catalog_;
   const Config& config_;
   const RecogniseOptions& options_;
-  std::unordered_map<std::string_view, const formats::StoredPtr*> by_name_;
+  FlatMap<std::string_view, const formats::StoredPtr*> by_name_;
+  mutable std::string probe_;  // Spares Find an allocation.
 };
 
-inline constexpr std::string_view kAsStored = "pass dequantize=False to read the tensors as stored";
+inline constexpr std::string_view kAsStored =
+    "in Python, dequantize=False reads the tensors as stored";
 
 // Refuses a layout by name.
 [[noreturn]] void FailUnsupported(const std::string& path, const std::string& what);

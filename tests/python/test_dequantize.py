@@ -146,6 +146,13 @@ def test_a_bad_scale_is_named_before_any_output_exists(make, fault, tmp_path):
     assert_same_tensors(tensorhaul.load(source, dequantize=False), case.tensors)
 
 
+def test_one_shard_without_its_scale_is_refused_even_with_no_config(tmp_path):
+    case = block_fp8((8, 8))
+    case.quantization = None
+    with pytest.raises(tensorhaul.CorruptError, match="is missing"):
+        tensorhaul.open(case.write(tmp_path) / "model-00001-of-00002.safetensors")
+
+
 def test_an_unknown_scheme_is_refused_by_name_but_can_be_listed_and_copied(tmp_path):
     tensors = {"m.W_q": torch.ones(2, 2, dtype=torch.uint8), "m.zero": torch.rand(2)}
     config = {"quantization_config": {"quant_method": "hqq"}}

@@ -33,7 +33,7 @@ def saved(config, folder):
 
 
 def quantize_projections(tensors):
-    """Block FP8 with ragged edges. Returns the stored tensors, and the values that they stand for."""
+    """Block FP8 with ragged edges. Returns the stored tensors and their values."""
     stored, values = dict(tensors), dict(tensors)
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
         weight = tensors[name].float()
