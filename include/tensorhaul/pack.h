@@ -61,8 +61,8 @@ struct Timestamp {
 struct Item;
 using List = std::vector<Item>;
 struct Map {
-  List keys{};
-  List values{};
+  List keys;
+  List values;
 };
 
 // A decoded value. Its strings, bytes and arrays point into the frames.

@@ -90,7 +90,7 @@ std::string FormatNumbers(const std::set<int64_t>& numbers) {
   for (auto at = numbers.begin(); at != numbers.end();) {
     const int64_t first = *at;
     int64_t last = first;
-    while (++at != numbers.end() && *at == last + 1) ++last;
+    for (++at; at != numbers.end() && *at == last + 1; ++at) ++last;
     runs.push_back(first == last ? std::to_string(first) : fmt::format("{}-{}", first, last));
   }
   if (runs.size() > 5) runs = {runs[0], runs[1], runs[2], "...", runs.back()};

@@ -55,6 +55,7 @@ void CheckSize(const Array& array) {
 }
 
 // Builds the tree from the events of msgpack's parser, whose names its methods have.
+// NOLINTBEGIN(bugprone-derived-method-shadowing-base-method): msgpack's visitors work so.
 class TreeBuilder : public msgpack::null_visitor {
  public:
   explicit TreeBuilder(std::span<const Bytes> frames)
@@ -201,6 +202,7 @@ class TreeBuilder : public msgpack::null_visitor {
   Item root_;
   std::vector<Open> open_;
 };
+// NOLINTEND(bugprone-derived-method-shadowing-base-method)
 
 }  // namespace
 
