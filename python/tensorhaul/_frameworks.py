@@ -38,7 +38,7 @@ class Torch:
         import torch
 
         self._torch = torch
-        self._to_dlpack = torch.to_dlpack
+        self._to_dlpack = torch.utils.dlpack.to_dlpack  # type: ignore[attr-defined]
         # Older releases export only these, so the others travel as integers.
         self._exported = {torch.float32, torch.bfloat16, torch.float16, torch.complex128}
         self._integers = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
