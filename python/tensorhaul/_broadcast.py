@@ -69,7 +69,7 @@ def broadcast_into(
             raise InvalidArgumentError(
                 "the DTensors lie on several meshes; pass group= to broadcast"
             )
-        ranks.agree()
+    ranks.agree()
     coordinator, *others = ranks.sets[0] if ranks.sets else [ranks.rank]
     wish = tuple(t.parameter for t in targets), [t.read.ranges for t in targets], strict
     stream = None

@@ -70,13 +70,10 @@ def load_into(
             warnings.extend(checkpoint.warnings)
         return _core.subtree(checkpoint, select) if select else checkpoint
 
-    # An error here must wait until it is known which ranks are to hear of it.
-    tree, early = Tree({}), Ranks()
-    with early.attempt():
-        tree = Tree(target)
-    dtensors = list(filter(_frameworks.is_dtensor, tree.arrays.values()))
+    tree = Tree(target)
+    dtensors = list(filter(_frameworks.is_dtensor, tree.tensors))
     ranks = _ranks_for(dtensors, broadcast, group)
-    ranks.error = early.error
+    ranks.error = tree.error
     targets: list[Target] = []
     elsewhere: list[str] = []
     with ranks.attempt():

@@ -188,8 +188,9 @@ def _adapt_array(array: np.ndarray[Any, Any]) -> Adapted:
 
 
 def _adapt_tensordict(value: Any, tensordict: Any) -> Adapted:
-    # Tensor classes and stacks of objects hold more than their items show.
-    if not isinstance(value, tensordict.TensorDictBase) or getattr(value, "_is_non_tensor", False):
+    # Tensor classes, and stacks of objects or of unlike keys, hold more than their items show.
+    hidden = any(getattr(value, flag, False) for flag in ("_is_non_tensor", "_has_exclusive_keys"))
+    if not isinstance(value, tensordict.TensorDictBase) or hidden:
         return _pickled(value)
     data = {}
     for key, entry in value.items():

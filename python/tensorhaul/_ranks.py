@@ -137,8 +137,9 @@ class Ranks:
             own = None if self.error is None else _Failure.of(self.rank, self.error)
             self.send_object((own or failure, more) if own or failure or more else None, peer)
 
-        # A second pass carries the news between meshes that only overlap.
-        for members in self.sets * min(len(self.sets), 2):
+        # A second pass carries the news between meshes that only overlap. No rank knows how
+        # many meshes the others are in, so all make two, and in one order.
+        for members in sorted(self.sets, key=list) * 2:
             parent, children = tree_links(members, self.rank, _FAN_OUT)
             for child in children:
                 hear(child)

@@ -36,18 +36,34 @@ def _holds_arrays(value: Any) -> bool:
 
 
 class Tree:
-    """Anything with a `state_dict` method counts as its state, at any depth."""
+    """Anything with a `state_dict` method counts as its state, at any depth.
+
+    A failure is kept in `error` and the walk goes on, since `tensors` must still show which ranks
+    are to hear of it.
+    """
 
     def __init__(self, root: Any) -> None:
-        if not isinstance(root, Mapping) and not hasattr(root, "state_dict"):
-            kind = type(root).__name__
-            raise WrongTypeError(f"expected a module or a dict of tensors, not a {kind}")
         self.arrays: dict[str, Array] = {}
+        self.tensors: list[Array] = []
+        self.error: Exception | None = None
         self._owners: list[tuple[Any, Any]] = []
-        self._add(root, "")
+        if isinstance(root, Mapping) or hasattr(root, "state_dict"):
+            self._add(root, "")
+        else:
+            kind = type(root).__name__
+            self.error = WrongTypeError(f"expected a module or a dict of tensors, not a {kind}")
 
     def _add(self, node: Any, prefix: str) -> None:
+        try:
+            self._visit(node, prefix)
+        except Exception as error:
+            self.error = self.error or error
+            if hasattr(node, "named_buffers"):
+                self.tensors += node.parameters()
+
+    def _visit(self, node: Any, prefix: str) -> None:
         if _frameworks.is_array(node):
+            self.tensors.append(node)
             if prefix[:-1] in self.arrays:
                 raise InvalidArgumentError(f"two entries have the dotted name {prefix[:-1]!r}")
             self.arrays[prefix[:-1]] = node

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 import torch
 from msgspec import msgpack
+from tensordict import TensorDict, lazy_stack
 
 import tensorhaul
 from support import ROOT, random_bits
@@ -279,3 +280,9 @@ def test_the_shared_memory_example():
     result = subprocess.run([sys.executable, example], capture_output=True, text=True)
     assert (result.returncode, result.stderr) == (0, "")
     assert "256 samples" in result.stdout
+
+
+def test_a_lazy_stack_keeps_the_keys_that_only_some_members_have():
+    members = [TensorDict(a=torch.ones(2), b=torch.arange(3)), TensorDict(a=torch.zeros(2))]
+    decoded = serial_utils.decode(serial_utils.encode(lazy_stack(members)), allow_pickle=True)
+    assert decoded[0]["b"].tolist() == [0, 1, 2]

@@ -236,6 +236,32 @@ def test_ranks_fail_together(folder, tmp_path):
     run_ranks(4, on_failing, folder, tmp_path / "a.pt")
 
 
+def on_overlapping_meshes(folder):
+    meshes = {"a": DeviceMesh("cpu", [0, 1]), "b": DeviceMesh("cpu", [1, 2])}
+    target = {
+        name: distribute_tensor(torch.zeros(4), mesh, [Shard(0)], src_data_rank=None)
+        for name, mesh in meshes.items()
+        if mesh.get_coordinate() is not None
+    }
+    tensorhaul.load_into(target, folder)
+    assert all(tensor.to_local().tolist() == [1, 1] for tensor in target.values())
+    with pytest.raises(tensorhaul.Error, match="pass group="):
+        tensorhaul.load_into(target, folder, broadcast=True)
+
+    class Broken:
+        def state_dict(self):
+            raise ValueError("no state")
+
+    with pytest.raises((ValueError, tensorhaul.Error), match="no state"):
+        tensorhaul.load_into(({"x": Broken()} if dist.get_rank() == 2 else {}) | target, folder)
+
+
+def test_meshes_that_only_overlap_load_and_fail_together(tmp_path):
+    run_ranks(
+        3, on_overlapping_meshes, write_folder(tmp_path, {"a": torch.ones(4), "b": torch.ones(4)})
+    )
+
+
 def on_dying(folder, victim, broadcast, midway):
     use_small_batches()
     target = Net()
