@@ -5,6 +5,7 @@ option(TENSORHAUL_CLI "Build the tensorhaul program" ON)
 option(TENSORHAUL_LIBRARY "Build and install the shared library" ON)
 option(TENSORHAUL_PYTHON "Build the Python extension" OFF)
 option(TENSORHAUL_TESTS "Build the C++ tests" OFF)
+option(TENSORHAUL_FUZZ "Link the fuzzers with libFuzzer; needs clang and TENSORHAUL_TESTS" OFF)
 option(TENSORHAUL_WERROR "Treat compiler warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
