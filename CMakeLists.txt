@@ -25,7 +25,9 @@ function(tensorhaul_warnings target)
   target_compile_options(${target} PRIVATE -Wall -Wextra -Wshadow
     $<$<BOOL:${TENSORHAUL_WERROR}>:-Werror>
     # g++ 12 reports impossible overlaps inside std::string (its bug 105329).
-    $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>)
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>
+    # clang reports that libstdc++ 12's own stable_sort calls a deprecated function.
+    $<$<CXX_COMPILER_ID:Clang>:-Wno-deprecated-declarations>)
 endfunction()
 
 # The program and the extension link the core statically, so that each stands alone.
