@@ -78,7 +78,8 @@ int RunShard(const Arguments& arguments) {
 
 int RunDiff(const Arguments& arguments) {
   const DiffResult result = WithProgress(arguments, [&](const JobOptions& job) {
-    return Diff(arguments.source, arguments.destination, {arguments.atol, arguments.rtol, job});
+    return Diff(arguments.source, arguments.destination,
+                {arguments.atol, arguments.rtol, job, arguments.options.source});
   });
   Print(result.Report(StyleOf(arguments)));
   return result.same() ? 0 : kExitFound;

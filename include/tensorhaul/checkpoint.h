@@ -36,8 +36,6 @@ struct OpenOptions {
   SourceOptions source{};
   // Show each quantized weight as one floating tensor. If false, show the tensors as stored.
   bool dequantize = true;
-  // Give MXFP4 weights their stored `_blocks` name and orientation, as torch's reader does.
-  bool keep_mxfp4_layout = false;
 };
 
 struct TensorInfo {
@@ -70,7 +68,7 @@ class TENSORHAUL_API Checkpoint {
   // Reads and validates the headers, but no weights. The format is recognised by content.
   static Checkpoint Open(const std::filesystem::path& path, const OpenOptions& options = {});
 
-  // The same checkpoint as if opened with `dequantize` false.
+  // The same checkpoint as if opened with `dequantize` false. Throws for a composed one.
   Checkpoint AsStored() const;
 
   const std::filesystem::path& path() const;
@@ -93,7 +91,7 @@ class TENSORHAUL_API Checkpoint {
   Tensor Load(std::string_view name, std::optional<DType> dtype = {},
               const std::optional<Selection>& selection = {}, const JobOptions& job = {}) const;
 
-  // Opaque outside the library.
+  // For the library itself; not stable.
   struct __attribute__((visibility("hidden"))) State;
   explicit Checkpoint(std::shared_ptr<const State> state);
   const State& state() const { return *state_; }

@@ -17,6 +17,8 @@ struct DiffOptions {
   double atol = 0;
   double rtol = 0;
   JobOptions job{};
+  // For both checkpoints; `weights` and `variant` pick in each that is a folder.
+  SourceOptions source{};
 };
 
 // A tensor that is not the same in both checkpoints.

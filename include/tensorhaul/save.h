@@ -26,8 +26,11 @@ struct SaveOptions {
   JobOptions job{};
 };
 
-// Writes tensors from memory, choosing the format as Convert does. Replaces an existing checkpoint,
-// atomically.
+// The format that Save would write there now.
+TENSORHAUL_API Format FormatToSave(const std::filesystem::path& destination,
+                                   const SaveOptions& options = {});
+
+// Writes tensors from memory. Replaces an existing checkpoint, atomically.
 TENSORHAUL_API WriteResult Save(std::span<const NamedTensor> tensors,
                                 const std::filesystem::path& destination,
                                 const SaveOptions& options = {});

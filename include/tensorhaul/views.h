@@ -30,7 +30,7 @@ class TENSORHAUL_API View {
 
   TensorInfo info() const;
 
-  // Opaque outside the library.
+  // For the library itself; not stable.
   struct __attribute__((visibility("hidden"))) State;
   explicit View(std::shared_ptr<const State> state);
   const State& state() const { return *state_; }
@@ -39,33 +39,8 @@ class TENSORHAUL_API View {
   std::shared_ptr<const State> state_;
 };
 
-// A checkpoint that holds these views, of which there is at least one, under these names.
+// A checkpoint that holds these views, of which there is at least one, under these names. It
+// has no stored form, and its tree is one dict.
 TENSORHAUL_API Checkpoint Compose(std::span<const std::pair<std::string, View>> views);
-
-// The tensors under a dotted path, with that taken off their names. Throws if there are none.
-TENSORHAUL_API Checkpoint Subtree(const Checkpoint& checkpoint, const std::string& path);
-
-// A tensor that a model wants filled.
-struct Parameter {
-  std::string name;
-  DType dtype = DType::kU8;
-  Dims shape{};  // Of the whole, if it is sharded.
-  // Parameters with one non-negative number are the same memory, which any one of them can fill.
-  int64_t tie = -1;
-};
-
-struct Match {
-  // Holds a tensor of the right name and shape for each parameter that is to be read.
-  Checkpoint checkpoint;
-  std::vector<size_t> to_read{};  // Positions among the parameters.
-  std::vector<std::string> missing{};
-  std::vector<std::string> unexpected{};
-};
-
-// Finds the tensor for each parameter, fusing or splitting experts as transformers does. Throws one
-// error that lists each wrong shape or dtype, each gap in the experts and, if `strict`, each
-// missing parameter.
-TENSORHAUL_API Match MatchParameters(const Checkpoint& checkpoint,
-                                     std::span<const Parameter> parameters, bool strict);
 
 }  // namespace tensorhaul

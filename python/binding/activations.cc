@@ -5,9 +5,7 @@
 namespace tensorhaul::binding {
 namespace {
 
-using Path = std::filesystem::path;
 using Octets = nb::ndarray<nb::numpy, uint8_t, nb::ndim<1>>;
-using Released = nb::call_guard<nb::gil_scoped_release>;
 
 // The number of rows, and their bytes.
 std::optional<std::pair<int64_t, Octets>> NextBatch(ActivationBatches& batches) {

@@ -2,6 +2,7 @@
 
 #include "common.h"
 #include "ranges.h"
+#include "tensorhaul/internal/drop_in.h"
 
 namespace tensorhaul::binding {
 namespace {
@@ -18,6 +19,11 @@ void Read(const Checkpoint& checkpoint, const std::vector<Request>& requests, bo
   }
   const nb::gil_scoped_release released;
   checkpoint.Read(reads, MakeJob(threads));
+}
+
+template <auto kOpen>
+Checkpoint Open(const Path& path, const SourceOptions& source, bool dequantize) {
+  return kOpen(path, {source, dequantize});
 }
 
 // A placement is (dimension, split factor), with None for what it lacks.
@@ -66,15 +72,10 @@ void BindCheckpoint(nb::module_& module) {
       .def_ro("follows_dtype", &TensorInfo::follows_dtype);
 
   nb::class_<Checkpoint>(module, "Checkpoint")
-      .def_static(
-          "open",
-          [](const std::filesystem::path& path, const SourceOptions& source, bool dequantize,
-             bool keep_mxfp4_layout) {
-            return Checkpoint::Open(path, {source, dequantize, keep_mxfp4_layout});
-          },
-          "path"_a, "source"_a, "dequantize"_a, "keep_mxfp4_layout"_a = false,
-          nb::call_guard<nb::gil_scoped_release>())
-      .def("as_stored", &Checkpoint::AsStored, nb::call_guard<nb::gil_scoped_release>())
+      .def_static("open", Open<Checkpoint::Open>, "path"_a, "source"_a, "dequantize"_a, Released())
+      .def_static("open_like_torch_reader", Open<internal::OpenLikeTorchReader>, "path"_a,
+                  "source"_a, "dequantize"_a, Released())
+      .def("as_stored", &Checkpoint::AsStored, Released())
       .def_prop_ro("path", &Checkpoint::path)
       .def_prop_ro("format", &Checkpoint::format)
       .def_prop_ro("metadata", &Checkpoint::metadata)
@@ -91,7 +92,6 @@ void BindCheckpoint(nb::module_& module) {
       .def("tensors", &Checkpoint::tensors, nb::rv_policy::copy)
       .def("info", &Checkpoint::At, "name"_a, nb::rv_policy::copy)
       .def("read", Read, "requests"_a.noconvert(), "fresh_memory"_a, "threads"_a.none());
-  BindViews(module);
 }
 
 }  // namespace tensorhaul::binding

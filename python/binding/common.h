@@ -22,6 +22,9 @@ namespace tensorhaul::binding {
 namespace nb = nanobind;
 using namespace nb::literals;
 
+using Path = std::filesystem::path;
+using Released = nb::call_guard<nb::gil_scoped_release>;
+
 // Python passes a tensor as its memory, of any type that is as wide, and the name of its dtype.
 using Array = nb::ndarray<nb::device::cpu>;
 using ConstArray = nb::ndarray<nb::device::cpu, nb::ro>;
@@ -50,6 +53,7 @@ void BindActivations(nb::module_& module);
 void BindCheckpoint(nb::module_& module);
 void BindPack(nb::module_& module);
 void BindTree(nb::module_& module);
+void BindViews(nb::module_& module);
 void BindWrite(nb::module_& module);
 
 }  // namespace tensorhaul::binding

@@ -70,9 +70,12 @@ NB_MODULE(_core, module) {
   module.def("parse_size", &ParseSize, "text"_a);
   module.def(
       "dtype_name", [](std::string_view text) { return DTypeName(ParseDType(text)); }, "text"_a);
+  module.def(
+      "is_floating", [](std::string_view text) { return IsFloating(ParseDType(text)); }, "dtype"_a);
   BindActivations(module);
   BindCheckpoint(module);
   BindPack(module);
   BindTree(module);
+  BindViews(module);
   BindWrite(module);
 }

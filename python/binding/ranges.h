@@ -18,7 +18,4 @@ inline std::optional<Selection> ToSelection(const std::optional<Ranges>& ranges)
   return selection;
 }
 
-// Part of BindCheckpoint.
-void BindViews(nb::module_& module);
-
 }  // namespace tensorhaul::binding

@@ -118,7 +118,7 @@ void BindTree(nb::module_& module) {
   module.def(
       "tree_of", [](const Checkpoint& checkpoint) { return Describe(TreeOf(checkpoint)); },
       "checkpoint"_a);
-  module.def("aliases_of", &AliasesOf, "checkpoint"_a, nb::call_guard<nb::gil_scoped_release>());
+  module.def("aliases_of", &AliasesOf, "checkpoint"_a, Released());
 }
 
 }  // namespace tensorhaul::binding

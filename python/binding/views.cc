@@ -2,12 +2,14 @@
 
 #include "common.h"
 #include "ranges.h"
-#include "tensorhaul/stream.h"
+#include "tensorhaul/internal/match.h"
+#include "tensorhaul/internal/stream.h"
 
 namespace tensorhaul::binding {
 namespace {
 
-using Released = nb::call_guard<nb::gil_scoped_release>;
+using internal::Match;
+using internal::Stream;
 
 // A name, a dtype, a shape and a tie.
 using ParameterFields = std::tuple<std::string, std::string, Dims, int64_t>;
@@ -17,16 +19,16 @@ using RequestFields = std::tuple<View, std::string, std::optional<Ranges>, int64
 using PieceFields = std::tuple<size_t, Dims, Dims, int64_t>;
 
 Match MatchFields(const Checkpoint& checkpoint, std::vector<ParameterFields> fields, bool strict) {
-  std::vector<Parameter> parameters;
+  std::vector<internal::Parameter> parameters;
   parameters.reserve(fields.size());
   for (auto& [name, dtype, shape, tie] : fields) {
     parameters.push_back({std::move(name), ParseDType(dtype), std::move(shape), tie});
   }
-  return MatchParameters(checkpoint, parameters, strict);
+  return internal::MatchParameters(checkpoint, parameters, strict);
 }
 
 void InitStream(Stream* self, const std::vector<RequestFields>& fields, int64_t batch_bytes) {
-  std::vector<StreamRequest> requests;
+  std::vector<internal::StreamRequest> requests;
   requests.reserve(fields.size());
   for (const auto& [view, dtype, ranges, receiver] : fields) {
     requests.push_back({view, ParseDType(dtype), ToSelection(ranges), receiver});
@@ -83,7 +85,7 @@ void BindViews(nb::module_& module) {
       .def("info", &View::info);
   module.def("compose",
              [](const std::vector<std::pair<std::string, View>>& views) { return Compose(views); });
-  module.def("subtree", &Subtree, "checkpoint"_a, "path"_a, Released());
+  module.def("subtree", &internal::Subtree, "checkpoint"_a, "path"_a, Released());
 
   nb::class_<Match>(module, "Match")
       .def_ro("checkpoint", &Match::checkpoint)

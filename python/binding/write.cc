@@ -5,8 +5,6 @@
 namespace tensorhaul::binding {
 namespace {
 
-using Path = std::filesystem::path;
-
 std::optional<DType> OptionalDType(const std::optional<std::string>& name) {
   return name ? std::optional(ParseDType(*name)) : std::nullopt;
 }
@@ -91,8 +89,13 @@ void BindWrite(nb::module_& module) {
         settings.job = MakeJob(threads, max_memory);
         return Convert(source, destination, settings);
       },
-      "source"_a, "destination"_a, "options"_a, "threads"_a.none(), "max_memory"_a,
-      nb::call_guard<nb::gil_scoped_release>());
+      "source"_a, "destination"_a, "options"_a, "threads"_a.none(), "max_memory"_a, Released());
+  module.def(
+      "saves_only_tensors",
+      [](const Path& path, const std::optional<std::string>& format) {
+        return FormatToSave(path, {OptionalFormat(format)}) == Format::kSafetensors;
+      },
+      "path"_a, "format"_a.none(), Released());
   module.def("save", SaveArrays, "tree"_a.none(), "tensors"_a, "path"_a, "format"_a.none(),
              "metadata"_a, "max_shard_size"_a, "threads"_a.none());
 }

@@ -1,8 +1,11 @@
 """Move tensors between checkpoint files, ranks and buffers."""
 
-from . import _core, sharding, views
+import importlib as _importlib
+import typing as _typing
+
+from . import _core
 from ._checkpoint import Checkpoint, LazyTensor, open
-from ._convert import convert
+from ._convert import ConvertResult, convert
 from ._errors import (
     AmbiguousError,
     CorruptError,
@@ -25,6 +28,7 @@ __version__: str = _core.version()
 __all__ = [
     "AmbiguousError",
     "Checkpoint",
+    "ConvertResult",
     "CorruptError",
     "Error",
     "ExistsError",
@@ -45,6 +49,21 @@ __all__ = [
     "load_into",
     "open",
     "save",
-    "sharding",
-    "views",
 ]
+
+_MODULES = ("dcp", "ptq_io", "serial_utils", "sharding", "transformers", "views")
+
+# Pickles and tracebacks then name no private module.
+for _name in __all__:
+    globals()[_name].__module__ = __name__
+
+
+if _typing.TYPE_CHECKING:
+    from . import dcp, ptq_io, serial_utils, sharding, transformers, views  # noqa: F401
+else:
+
+    def __getattr__(name: str) -> object:
+        """Imports a public module on first use, since some of them import torch."""
+        if name not in _MODULES:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _importlib.import_module(f"{__name__}.{name}")

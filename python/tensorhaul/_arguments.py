@@ -7,13 +7,22 @@ from collections.abc import Sequence
 from typing import Any, TypeAlias
 
 from . import _core
-from ._errors import InvalidArgumentError
+from ._errors import InvalidArgumentError, WrongTypeError
 
 Path: TypeAlias = "str | os.PathLike[str]"
 Size: TypeAlias = "int | str"
 BlockSize: TypeAlias = "int | Sequence[int] | None"
 # A torch or NumPy dtype, or a name such as "bf16".
 DTypeLike: TypeAlias = Any
+
+
+def checked_path(path: Any, role: str = "the path") -> Path:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise WrongTypeError(f"{role} must be a str or a PathLike, not a {type(path).__name__}")
+    text = os.fsdecode(path)
+    if not text or "\0" in text:
+        raise InvalidArgumentError(f"{role} cannot be {text!r}")
+    return text
 
 
 def dtype_name(dtype: DTypeLike) -> str:

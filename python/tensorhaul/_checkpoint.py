@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from . import _core, _frameworks, _indexing
-from ._arguments import BlockSize, DTypeLike, Path, dtype_name, source_options
+from ._arguments import BlockSize, DTypeLike, Path, checked_path, dtype_name, source_options
 from ._errors import InvalidArgumentError, NoSuchTensorError, WrongTypeError, warn
 from ._frameworks import Array
 from ._indexing import Ranges
@@ -20,6 +20,7 @@ class LazyTensor:
     def __init__(
         self, checkpoint: _core.Checkpoint, name: str, framework: str, threads: int | None
     ) -> None:
+        self._index_dtype: DTypeLike | None = None
         self._checkpoint = checkpoint
         self._info = checkpoint.info(name)
         self._framework = framework
@@ -52,7 +53,7 @@ class LazyTensor:
 
     def __getitem__(self, index: Any) -> Array:
         ranges, shape = _indexing.from_index(index, self._info.shape, self.name)
-        return self._read_new(ranges, None).reshape(shape)
+        return self._read_new(ranges, self._index_dtype).reshape(shape)
 
     def read(
         self,
@@ -157,13 +158,18 @@ class Checkpoint(Mapping[str, LazyTensor]):
         return f"<Checkpoint {str(self._path)!r}: {state}>"
 
 
-def open_core(path: Path, source: _core.SourceOptions, dequantize: bool) -> _core.Checkpoint:
-    """For the public functions: warnings point at their caller."""
+def open_quietly(path: Path, source: _core.SourceOptions, dequantize: bool) -> _core.Checkpoint:
+    """Leaves the checkpoint's warnings to the caller."""
     if dequantize not in (True, False):
         raise WrongTypeError(
             f"dequantize is True or False, not {dequantize!r}; pass a dtype when reading"
         )
-    core = _core.Checkpoint.open(path, source, bool(dequantize))
+    return _core.Checkpoint.open(checked_path(path), source, bool(dequantize))
+
+
+def open_core(path: Path, source: _core.SourceOptions, dequantize: bool) -> _core.Checkpoint:
+    """For the public functions: warnings point at their caller."""
+    core = open_quietly(path, source, dequantize)
     warn(core.warnings, stacklevel=3)
     return core
 

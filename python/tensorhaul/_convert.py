@@ -3,10 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 
 from . import _core
-from ._arguments import BlockSize, DTypeLike, Path, Size, byte_count, dtype_name, source_options
+from ._arguments import (
+    BlockSize,
+    DTypeLike,
+    Path,
+    Size,
+    byte_count,
+    checked_path,
+    dtype_name,
+    source_options,
+)
 from ._errors import warn
+
+
+@dataclass(frozen=True)
+class ConvertResult:
+    """What `convert` wrote."""
+
+    tensors: int
+    bytes: int
+    quantization_errors: dict[str, float]
+    """The relative error of each weight that `quantize` changed, the worst first."""
 
 
 def _patterns(patterns: str | Iterable[str] | None) -> list[str]:
@@ -39,7 +59,7 @@ def convert(
     weights: Path | None = None,
     variant: str | None = None,
     block_size: BlockSize = None,
-) -> dict[str, float]:
+) -> ConvertResult:
     """Writes a checkpoint anew, in bounded memory. The output appears whole or not at all.
 
     `dequantize` is True or a dtype, and changes only quantized weights; `dtype` casts every
@@ -47,8 +67,7 @@ def convert(
     "old.*=new.*".
 
     `quantize="fp8"` writes block FP8, except for the tensors that match `keep` and, with
-    `default_keep`, embeddings, norms, routers and the output head. The result is the relative error
-    of each weight that it quantized, the worst first.
+    `default_keep`, embeddings, norms, routers and the output head.
     """
     options = _core.ConvertOptions()
     options.source = source_options(weights, variant, block_size, verify)
@@ -56,7 +75,7 @@ def convert(
         options.set_format(to)
     options.select = select or ""
     if config_from is not None:
-        options.config_from = config_from
+        options.config_from = checked_path(config_from, "config_from")
     if dequantize is None or isinstance(dequantize, bool):
         options.dequantize = bool(dequantize)
     else:
@@ -73,6 +92,7 @@ def convert(
         options.set_experts(experts)
     options.max_shard_size = byte_count(max_shard_size)
     options.force = bool(force)
+    src, dst = checked_path(src, "src"), checked_path(dst, "dst")
     result = _core.convert(src, dst, options, threads, byte_count(max_memory))
     warn(result.warnings)
-    return dict(result.quantization_errors)
+    return ConvertResult(result.tensors, result.bytes, dict(result.quantization_errors))

@@ -26,6 +26,9 @@ class Framework(Protocol):
 
     def empty(self, shape: Sequence[int], dtype: Any, device: Any = "cpu") -> Array: ...
 
+    def check_writable(self, array: Array, name: str) -> str:
+        """Raises unless the array can be filled, wherever it lies. Returns its dtype's name."""
+
     def writable(self, array: Array, name: str) -> Exported:
         """The array's own memory, which must be on the CPU. Errors name the tensor."""
 
@@ -52,28 +55,34 @@ class Torch:
     def empty(self, shape: Sequence[int], dtype: Any, device: Any = "cpu") -> Array:
         return self._torch.empty(shape, dtype=dtype, device=device)
 
-    def writable(self, array: torch.Tensor, name: str) -> Exported:
-        self.check_dense(array, name)
+    def check_writable(self, array: torch.Tensor, name: str) -> str:
+        self._check_dense(array, name, "fill it with load_into")
         if array.is_conj() or array.is_neg():
             raise InvalidArgumentError(f"tensor {name!r} is a lazily conjugated or negated view")
+        strides = array.stride()
+        if 0 in strides and array.numel():
+            repeats = (size for size, step in zip(array.shape, strides, strict=True) if not step)
+            if max(repeats) > 1:
+                raise InvalidArgumentError(f"tensor {name!r} has elements that share memory")
+        return str(array.dtype).removeprefix("torch.")
+
+    def writable(self, array: torch.Tensor, name: str) -> Exported:
+        self.check_writable(array, name)
         return self._export(array)
 
     def readable(self, array: torch.Tensor, name: str) -> Exported:
-        self.check_dense(array, name)
+        self._check_dense(array, name, "save it with torch's dcp.save")
         return self._export(array.resolve_conj().resolve_neg().cpu())
 
-    def check_dense(self, tensor: torch.Tensor, name: str) -> None:
+    def _check_dense(self, tensor: torch.Tensor, name: str, for_dtensor: str) -> None:
         if tensor.is_meta:
             raise InvalidArgumentError(
                 f"tensor {name!r} is on the meta device, so it has no memory; "
                 "call module.to_empty(device=...) first"
             )
         if is_dtensor(tensor):
-            raise UnsupportedError(f"tensor {name!r} is a DTensor; save it with torch's dcp.save")
-        # A subclass that dispatches by itself keeps its values somewhere else.
-        wrapper = type(tensor).__torch_dispatch__ is not self._torch.Tensor.__torch_dispatch__
-        dense = tensor.layout is self._torch.strided
-        if wrapper or not dense or tensor.is_nested or tensor.is_quantized:
+            raise UnsupportedError(f"tensor {name!r} is a DTensor; {for_dtensor}")
+        if not is_plain_dense(tensor):
             raise UnsupportedError(f"tensor {name!r} is not a plain dense tensor")
 
     def _export(self, tensor: torch.Tensor) -> Exported:
@@ -107,6 +116,9 @@ class NumPy:
             raise InvalidArgumentError(f"NumPy arrays live on the CPU, not on {device!r}")
         return self._np.empty(shape, dtype)
 
+    def check_writable(self, array: Array, name: str) -> str:
+        return self.writable(array, name)[1]
+
     def writable(self, array: Array, name: str) -> Exported:
         if not array.flags.writeable:
             raise InvalidArgumentError(f"the array for tensor {name!r} is read-only")
@@ -115,6 +127,8 @@ class NumPy:
         return self._export(array, name)
 
     def readable(self, array: Array, name: str) -> Exported:
+        if _is_masked(array):
+            raise UnsupportedError(f"tensor {name!r} is a masked array, and would lose its mask")
         array = self._np.asarray(array)
         width = max(array.itemsize, 1)
         if not array.dtype.isnative or any(step < 0 or step % width for step in array.strides):
@@ -123,7 +137,7 @@ class NumPy:
 
     def _export(self, array: Array, name: str) -> Exported:
         dtype = array.dtype
-        if self.dtype(dtype.name) is None or dtype.kind in "OSUMm":
+        if not _is_storable(dtype):
             raise UnsupportedError(f"tensor {name!r} has the dtype {dtype}, which no format holds")
         return (array if dtype.itemsize > 8 else array.view(f"u{dtype.itemsize}")), dtype.name
 
@@ -160,6 +174,37 @@ def is_dtensor(value: object) -> bool:
 
 def is_array(value: object) -> bool:
     return is_torch(value) or _is_instance(value, "numpy", "ndarray")
+
+
+def is_plain_dense(tensor: torch.Tensor) -> bool:
+    """Whether a torch tensor's values are just its strided memory."""
+    torch = sys.modules["torch"]
+    # A subclass that dispatches by itself keeps its values somewhere else.
+    wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
+    dense = tensor.layout is torch.strided
+    return dense and not (wrapper or tensor.is_nested or tensor.is_quantized)
+
+
+def _is_masked(array: Array) -> bool:
+    return _is_instance(array, "numpy.ma", "MaskedArray")
+
+
+def _is_storable(dtype: Any) -> bool:
+    if dtype.kind in "OSUMm" or dtype.name in ("float128", "complex256"):
+        return False
+    return named("numpy").dtype(dtype.name) is not None
+
+
+def is_numeric_numpy(value: object) -> bool:
+    """Whether this is a NumPy array that the formats can hold as a tensor."""
+    array: Any = value
+    is_numpy = _is_instance(array, "numpy", "ndarray")
+    return is_numpy and not _is_masked(array) and _is_storable(array.dtype)
+
+
+def check_writable(array: Array, name: str) -> str:
+    """Raises unless the array can be filled. Returns the name of its dtype."""
+    return of(array, name).check_writable(array, name)
 
 
 def of(array: Array, name: str) -> Framework:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from . import _core, _frameworks
 from ._arguments import BlockSize, Path, source_options
-from ._checkpoint import Checkpoint, LazyTensor
+from ._checkpoint import Checkpoint, LazyTensor, open_quietly
 from ._errors import InvalidArgumentError, warn
 from ._ranks import Ranks
 from ._targets import Target, describe
@@ -66,7 +66,7 @@ def load_into(
             checkpoint = _core.compose([(name, _view(lazy)) for name, lazy in path.items()])
         else:
             options = source_options(weights, variant, block_size, verify)
-            checkpoint = _core.Checkpoint.open(path, options, bool(dequantize))
+            checkpoint = open_quietly(path, options, dequantize)
             warnings.extend(checkpoint.warnings)
         return _core.subtree(checkpoint, select) if select else checkpoint
 

@@ -63,7 +63,7 @@ def load(
     """
     arrays = _frameworks.named(framework)
     cast = None if dtype is None else dtype_name(dtype)
-    if cast is not None and "float" not in cast:
+    if cast is not None and not _core.is_floating(cast):
         raise InvalidArgumentError(f"dtype casts the floating tensors, so it cannot be {cast}")
     checkpoint = open_core(path, source_options(weights, variant, block_size, verify), dequantize)
     aliases = _core.aliases_of(checkpoint)

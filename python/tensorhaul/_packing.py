@@ -17,7 +17,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ._errors import CorruptError, InvalidArgumentError, UnsupportedError, WrongTypeError
-from ._frameworks import is_torch
+from ._frameworks import is_plain_dense, is_torch
 
 if TYPE_CHECKING:
     import torch
@@ -163,9 +163,7 @@ def _adapt_tensor(tensor: torch.Tensor) -> Adapted:
         parts = tensor.detach().cpu().unbind()
         resolved = [part.resolve_conj().resolve_neg() for part in parts]
         return Form.NESTED, resolved, tensor.layout is not torch.strided
-    # A subclass that dispatches by itself keeps its values somewhere else.
-    wrapper = type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__
-    if wrapper or tensor.is_nested or tensor.is_quantized or tensor.layout is not torch.strided:
+    if not is_plain_dense(tensor):
         return _pickled(tensor)
     plain = tensor.detach().as_subclass(torch.Tensor).resolve_conj().resolve_neg()
     if known:

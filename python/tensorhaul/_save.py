@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from . import _core, _frameworks
-from ._arguments import Path, Size, byte_count
+from ._arguments import Path, Size, byte_count, checked_path
 from ._errors import WrongTypeError, warn
 from ._opaque import Opaque
 from ._values import describe_tree
@@ -27,12 +27,13 @@ def save(
     file, a ".pt", ".pth", ".bin" or ".pkl" file of torch.save, or else a Hugging Face folder.
     safetensors holds only tensors; the others hold any value that can be pickled.
     """
+    path = checked_path(path, "the second argument, the path,")
     if not isinstance(tree, Opaque) and hasattr(tree, "state_dict"):
         tree = tree.state_dict()
     metadata = dict(metadata or {})
     if not all(isinstance(text, str) for item in metadata.items() for text in item):
         raise WrongTypeError(f"metadata maps strings to strings, unlike {metadata!r}")
-    only_tensors = format == "safetensors" or str(path).endswith(".safetensors")
+    only_tensors = _core.saves_only_tensors(path, format)
     described, leaves = describe_tree(tree, arrays_are_tensors=only_tensors)
     tensors = [
         (str(number), *_frameworks.of(leaf, name).readable(leaf, name))

@@ -7,10 +7,10 @@ from typing import Any, NamedTuple, TypeAlias
 
 from . import _frameworks
 from ._errors import Error, InvalidArgumentError
-from ._frameworks import Array
+from ._frameworks import Array, check_writable
 from ._indexing import Ranges, from_intervals, selected_shape
 from ._placements import sharding_of
-from ._transfer import Read, check_writable
+from ._transfer import Read
 
 # What the core matches against a checkpoint: a name, a dtype, the whole's shape, and a number that
 # tied tensors share.

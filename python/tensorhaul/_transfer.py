@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from . import _core, _frameworks
 from ._errors import InvalidArgumentError, UnsupportedError
-from ._frameworks import Array, Framework
+from ._frameworks import Array, Framework, check_writable
 from ._indexing import Ranges, selected_shape
 from ._ranks import Ranks
 
@@ -36,24 +36,6 @@ def framework_dtype(
 def is_staged(array: Array) -> bool:
     """Whether it lies where the core cannot write."""
     return _frameworks.is_torch(array) and not array.is_cpu
-
-
-def check_writable(array: Array, name: str) -> str:
-    """Raises unless the array can be filled. Returns the name of its dtype."""
-    if not _frameworks.is_torch(array):
-        return _frameworks.of(array, name).writable(array, name)[1]
-    framework = _frameworks.named("torch")
-    assert isinstance(framework, _frameworks.Torch)
-    framework.check_dense(array, name)
-    if array.is_conj() or array.is_neg():
-        raise InvalidArgumentError(f"tensor {name!r} is a lazily conjugated or negated view")
-    if 0 in array.stride() and array.numel() and not array.is_contiguous():
-        expanded = (
-            size > 1 for size, step in zip(array.shape, array.stride(), strict=True) if not step
-        )
-        if any(expanded):
-            raise InvalidArgumentError(f"tensor {name!r} has elements that share memory")
-    return str(array.dtype).removeprefix("torch.")
 
 
 def mark_changed(arrays: Iterable[Array]) -> None:

@@ -133,7 +133,8 @@ class _Describer:
         return items
 
     def _composite(self, value: Any) -> Node:
-        if _frameworks.is_torch(value) or (self._arrays_are_tensors and _is_numeric_array(value)):
+        as_tensor = self._arrays_are_tensors and _frameworks.is_numeric_numpy(value)
+        if as_tensor or _frameworks.is_torch(value):
             return self._leaf(value)
         if type(value) in _SEQUENCES:
             return Node(_SEQUENCES[type(value)], self._flat(enumerate(value))[1::2])
@@ -195,16 +196,6 @@ def describe_tree(
     except TypeError as error:
         raise WrongTypeError(f"{'.'.join(map(str, describer.path))!r}: {error}") from error
     return described, describer.tensors
-
-
-def _is_numeric_array(value: Any) -> bool:
-    """Whether this is a NumPy array of a dtype that the formats hold."""
-    if not _frameworks.is_array(value):
-        return False
-    dtype = value.dtype
-    if dtype.kind in "OSUMm" or dtype.name in ("float128", "complex256"):
-        return False
-    return _frameworks.named("numpy").dtype(dtype.name) is not None
 
 
 def _global(value: Any, name: str) -> Node:

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from . import _core, _indexing
+from . import _core
 from ._arguments import BlockSize, Path, source_options
 from ._checkpoint import LazyTensor, open_core
 from ._errors import InvalidArgumentError, NotFoundError
@@ -24,11 +24,15 @@ _LOADER_KEYWORDS = ("dtype", "torch_dtype", "quantization_config", "distributed_
 class _Weight(LazyTensor):
     """Dequantizes to the model's dtype, since a cast from the checkpoint's would round twice."""
 
-    read_as: torch.dtype | None = None
-
-    def __getitem__(self, index: Any) -> Any:
-        ranges, shape = _indexing.from_index(index, self.get_shape(), self.name)
-        return self._read_new(ranges, self.read_as if self.scheme else None).reshape(shape)
+    def __init__(
+        self,
+        checkpoint: _core.Checkpoint,
+        name: str,
+        threads: int | None,
+        dtype: torch.dtype | None,
+    ) -> None:
+        super().__init__(checkpoint, name, "torch", threads)
+        self._index_dtype = dtype if self.scheme else None
 
     def is_floating_point(self) -> bool:
         return bool(self.dtype.is_floating_point)
@@ -107,9 +111,7 @@ def from_pretrained(
         if "generation_config" not in kwargs and (folder / "generation_config.json").is_file():
             kwargs["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
     read_as = _wide_dtype(kwargs.get("dtype", kwargs.get("torch_dtype")), config)
-    state = {name: _Weight(checkpoint, name, "torch", threads) for name in checkpoint.names()}
-    for weight in state.values():
-        weight.read_as = read_as
+    state = {name: _Weight(checkpoint, name, threads, read_as) for name in checkpoint.names()}
     model_class = model_class or _model_class(config, path)
     return model_class.from_pretrained(
         None, config=_without_quantization(config), state_dict=state, **kwargs

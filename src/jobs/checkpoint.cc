@@ -4,11 +4,23 @@
 
 #include "base/fail.h"
 #include "exec/reader.h"
-#include "jobs/view.h"
+#include "jobs/checkpoint_state.h"
 #include "plan/request.h"
 
 namespace tensorhaul {
 namespace jobs {
+
+Checkpoint CheckpointOf(Source source, bool dequantize) {
+  const auto shared = std::make_shared<const Source>(std::move(source));
+  return Checkpoint(std::make_shared<const Checkpoint::State>(
+      shared, dequantize ? shared->Dequantized() : shared->AsStored(), false));
+}
+
+Checkpoint Composed(std::shared_ptr<const Source> source,
+                    std::vector<views::LogicalTensor> tensors) {
+  return Checkpoint(
+      std::make_shared<const Checkpoint::State>(std::move(source), std::move(tensors), true));
+}
 
 // The suggestions are the names that differ only by a prefix or an ending.
 std::string NoSuchTensor(const Checkpoint::State& state, std::string_view name, bool suggest) {
@@ -33,10 +45,11 @@ void FailAll(ErrorKind kind, const std::string& path, const std::vector<std::str
 }  // namespace jobs
 
 Checkpoint::State::State(std::shared_ptr<const jobs::Source> opened,
-                         std::vector<views::LogicalTensor> logical)
+                         std::vector<views::LogicalTensor> logical, bool composed)
     : source(std::move(opened)),
       path(source->catalog.path),
       tensors(std::move(logical)),
+      is_composed(composed),
       positions(tensors.size()) {
   infos.reserve(tensors.size());
   for (const views::LogicalTensor& tensor : tensors) {
@@ -53,14 +66,16 @@ const views::LogicalTensor* Checkpoint::State::Find(std::string_view name) const
 Checkpoint::Checkpoint(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
 Checkpoint Checkpoint::Open(const std::filesystem::path& path, const OpenOptions& options) {
-  const auto source = std::make_shared<const jobs::Source>(
-      jobs::Source::Open(path, options.source, options.keep_mxfp4_layout));
-  return Checkpoint(std::make_shared<const State>(
-      source, options.dequantize ? source->Dequantized() : source->AsStored()));
+  return jobs::CheckpointOf(jobs::Source::Open(path, options.source), options.dequantize);
 }
 
 Checkpoint Checkpoint::AsStored() const {
-  return Checkpoint(std::make_shared<const State>(state_->source, state_->source->AsStored()));
+  if (state_->is_composed) {
+    Fail(ErrorKind::kUnsupported, path().string(),
+         "a composed checkpoint has no stored form; compose views of AsStored() instead");
+  }
+  return Checkpoint(
+      std::make_shared<const State>(state_->source, state_->source->AsStored(), false));
 }
 
 const std::filesystem::path& Checkpoint::path() const { return state_->path; }

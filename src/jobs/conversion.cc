@@ -13,6 +13,7 @@
 #include "plan/request.h"
 #include "quant/renaming.h"
 #include "views/experts.h"
+#include "views/tree_renaming.h"
 
 namespace tensorhaul::jobs {
 namespace {
@@ -53,13 +54,17 @@ bool IsQuantized(const LogicalTensor& tensor) { return tensor.role == Role::kDeq
 
 }  // namespace
 
-Conversion::Conversion(const Source& source, const ConvertOptions& options)
-    : source_(source),
+Conversion::Conversion(const std::filesystem::path& source,
+                       const std::filesystem::path& destination, const ConvertOptions& options)
+    : source_(Source::Open(source, options.source, false, options.config_from)),
+      target_(destination, options.format,
+              options.force ? Target::Replace::kCheckpoint : Target::Replace::kNothing,
+              &source_.catalog),
       options_(options),
       renamer_(options.rename),
       dequantize_(options.dequantize || options.dequantize_dtype || options.dtype ||
                   options.quantize),
-      warnings_(source.catalog.warnings) {
+      warnings_(source_.catalog.warnings) {
   CheckDTypes(options);
   if (!options.quantize && (!options.keep.empty() || !options.default_keep)) {
     Fail(ErrorKind::kInvalidArgument, "",
@@ -87,7 +92,10 @@ void Conversion::ChooseTensors() {
   }
   if (!options_.select.empty()) views::KeepSubtree(tensors_, options_.select, path);
   views::Filter(tensors_, options_.include, options_.exclude, path);
-  renamer_.Apply(tensors_, path);
+  if (const auto& saved = source_.catalog.tree) {
+    tree_ = options_.select.empty() ? *saved : formats::SelectSubtree(*saved, options_.select);
+  }
+  if (!renamer_.empty()) renamer_.Apply(tensors_, views::NamesOfPlainValues(tree_), path);
   if (options_.experts &&
       !views::RegroupExperts(tensors_, options_.experts == ExpertLayout::kFused,
                              source_.catalog.config["model_type"].AsString().value_or(""), path)) {
@@ -138,6 +146,25 @@ void Conversion::AddTensors(Contents& contents) {
   }
 }
 
+std::string Conversion::Unselected(const std::string& name) const {
+  const std::string prefix = options_.select.empty() ? "" : options_.select + ".";
+  return name.starts_with(prefix) ? name.substr(prefix.size()) : name;
+}
+
+void Conversion::AddTree(Contents& contents) {
+  contents.tree = std::move(tree_);
+  const bool keeps_tree =
+      target_.format() != Format::kSafetensors && source_.catalog.tree != nullptr;
+  if (!keeps_tree || renamer_.empty() || !contents.tree.is_dict()) return;
+  // Tensors that were dropped must not stand in the way of those that take their names.
+  std::vector<std::string> kept;
+  for (const LogicalTensor& tensor : tensors_) {
+    for (const formats::StoredPtr& stored : tensor.stored) kept.push_back(Unselected(stored->name));
+  }
+  formats::KeepTensors(contents.tree, kept);
+  views::RenameTree(contents.tree, renamer_, source_.catalog.path);
+}
+
 void Conversion::AddConfig(Contents& contents, bool with_config) const {
   contents.metadata = source_.catalog.metadata;
   quant::EraseFromMetadata(contents.metadata);
@@ -161,12 +188,9 @@ void Conversion::AddConfig(Contents& contents, bool with_config) const {
     quant::EraseFromModelConfig(contents.config);
     return;
   }
-  const std::string prefix = options_.select.empty() ? "" : options_.select + ".";
-  const auto rename = [&](const std::string& name) {
-    return renamer_.Apply(name.starts_with(prefix) ? name.substr(prefix.size()) : name);
-  };
+  const auto rename = [&](const std::string& name) { return renamer_.Apply(Unselected(name)); };
   // A borrowed config has the output's names already.
-  const bool renames = !borrowed && (!renamer_.empty() || !prefix.empty());
+  const bool renames = !borrowed && (!renamer_.empty() || !options_.select.empty());
   std::vector<std::string> old_names;
   for (const formats::StoredPtr& stored : source_.catalog.tensors) {
     if (renames) old_names.push_back(stored->name);
@@ -219,7 +243,9 @@ void Conversion::AddSideFiles(Contents& contents) {
   contents.side_files = std::move(side.copied);
 }
 
-Contents Conversion::MakeContents(Format format, bool with_config) {
+Contents Conversion::MakeContents() {
+  const Format format = target_.format();
+  const bool with_config = target_.is_folder();
   Contents contents{.stem = source_.catalog.stem, .max_shard_size = options_.max_shard_size};
   AddConfig(contents, with_config);
   const formats::Catalog& catalog = source_.catalog;
@@ -234,15 +260,17 @@ Contents Conversion::MakeContents(Format format, bool with_config) {
   if (format == Format::kSafetensors && (borrowed || catalog.format != "safetensors")) {
     SettleTiedHead(tensors_, contents.config, options_.job, warnings_);
   }
-  if (catalog.tree != nullptr) {
-    contents.tree = options_.select.empty()
-                        ? *catalog.tree
-                        : formats::SelectSubtree(*catalog.tree, options_.select);
-  }
+  AddTree(contents);
   if (options_.quantize) quantizer_.emplace(tensors_, source_, options_, warnings_);
   AddTensors(contents);
   if (quantizer_) quantizer_->AddConfig(contents);
   return contents;
+}
+
+WriteResult Conversion::Complete(WriteResult result) const {
+  result.warnings.insert(result.warnings.begin(), warnings_.begin(), warnings_.end());
+  if (quantizer_) result.quantization_errors = quantizer_->Errors();
+  return result;
 }
 
 }  // namespace tensorhaul::jobs

@@ -14,24 +14,27 @@
 namespace tensorhaul::jobs {
 
 // What Convert's options make of a source: the tensors, config and side files of the output.
-// Nothing is read or written here. The source and the options must outlive it.
+// Nothing is written here. The options must outlive it.
 class Conversion {
  public:
-  Conversion(const Source& source, const ConvertOptions& options);
+  // Opens the source, and checks the options and that the destination may be replaced.
+  Conversion(const std::filesystem::path& source, const std::filesystem::path& destination,
+             const ConvertOptions& options);
+  Conversion(const Conversion&) = delete;
+  Conversion& operator=(const Conversion&) = delete;
 
-  // `with_config` says that the output is a folder, which can hold config.json and side files.
-  Contents MakeContents(Format format, bool with_config);
+  const Source& source() const { return source_; }
+  const Target& target() const { return target_; }
 
-  const std::vector<std::string>& warnings() const { return warnings_; }
+  // Call it once. This must outlive the writing of the result.
+  Contents MakeContents();
 
   // After MakeContents: the tensor that the outputs with this group number hold.
   const views::LogicalTensor& TensorOfGroup(int64_t group) const { return tensors_.at(group - 1); }
   // How the outputs of a tensor that is written quantized are laid out, if that is known.
   std::optional<views::BlockLayout> BlockLayoutOf(const views::LogicalTensor& tensor) const;
-  // Once the contents are written, which this must outlive.
-  std::vector<QuantizationError> QuantizationErrors() const {
-    return quantizer_ ? quantizer_->Errors() : std::vector<QuantizationError>();
-  }
+  // Once the contents are written: adds the warnings and the errors of quantizing.
+  WriteResult Complete(WriteResult result) const;
 
  private:
   void ChooseTensors();
@@ -39,13 +42,17 @@ class Conversion {
   void AddTensors(Contents& contents);
   void AddConfig(Contents& contents, bool with_config) const;
   void AddSideFiles(Contents& contents);
+  void AddTree(Contents& contents);
+  std::string Unselected(const std::string& name) const;
 
-  const Source& source_;
+  const Source source_;
+  const Target target_;
   const ConvertOptions& options_;
   views::Renamer renamer_;
   bool dequantize_;
   std::unordered_map<const formats::StoredTensor*, const quant::Weight*> weights_;  // By codes.
   std::vector<views::LogicalTensor> tensors_;
+  Value tree_ = Value::Dict();  // The selected part, under its old names.
   std::vector<std::string> warnings_;
   std::optional<Quantizer> quantizer_;
 };

@@ -30,21 +30,13 @@ Quantization ParseQuantization(std::string_view name) {
 
 WriteResult Convert(const std::filesystem::path& source, const std::filesystem::path& destination,
                     const ConvertOptions& options) {
-  using Replace = jobs::Target::Replace;
-  const jobs::Source opened =
-      jobs::Source::Open(source, options.source, false, options.config_from);
-  jobs::Conversion conversion(opened, options);
-  const jobs::Target target(destination, options.format,
-                            options.force ? Replace::kCheckpoint : Replace::kNothing,
-                            &opened.catalog);
-  jobs::Contents contents = conversion.MakeContents(target.format(), target.is_folder());
-  WriteResult result = options.team ? jobs::WriteTogether(target, std::move(contents),
-                                                          *options.team, opened.verify, options.job)
-                                    : target.Write(std::move(contents), opened.verify, options.job);
-  result.warnings.insert(result.warnings.begin(), conversion.warnings().begin(),
-                         conversion.warnings().end());
-  result.quantization_errors = conversion.QuantizationErrors();
-  return result;
+  jobs::Conversion conversion(source, destination, options);
+  const jobs::Target& target = conversion.target();
+  const bool verify = conversion.source().verify;
+  jobs::Contents contents = conversion.MakeContents();
+  return conversion.Complete(options.team ? jobs::WriteTogether(target, std::move(contents),
+                                                                *options.team, verify, options.job)
+                                          : target.Write(std::move(contents), verify, options.job));
 }
 
 }  // namespace tensorhaul

@@ -7,7 +7,7 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "exec/scan.h"
-#include "jobs/reports.h"
+#include "io/folder.h"
 #include "jobs/source.h"
 #include "jobs/ties.h"
 #include "kernels/measure.h"
@@ -18,10 +18,15 @@ namespace {
 using views::LogicalTensor;
 using Pair = std::pair<const LogicalTensor*, const LogicalTensor*>;
 
+jobs::Source OpenSide(const std::filesystem::path& path, SourceOptions options) {
+  if (!io::IsFolder(path)) options.weights = options.variant = "";
+  return jobs::Source::Open(path, options);
+}
+
 struct Side {
-  Side(const std::filesystem::path& path, std::vector<std::string>& warnings)
-      : source(jobs::Source::Open(path, {})),
-        tensors(source.unsupported() ? source.AsStored() : source.Dequantized()) {
+  Side(const std::filesystem::path& path, const SourceOptions& options,
+       std::vector<std::string>& warnings)
+      : source(OpenSide(path, options)), tensors(source.Understood()) {
     std::ranges::sort(tensors, NaturalLess, &LogicalTensor::name);
     for (const LogicalTensor& tensor : tensors) by_name[tensor.name] = &tensor;
     warnings.insert(warnings.end(), source.catalog.warnings.begin(), source.catalog.warnings.end());
@@ -74,7 +79,7 @@ TensorDiff Describe(const Pair& pair, const std::string& name) {
 void Compare(const std::vector<Pair>& pairs, const DiffOptions& options, DiffResult& result) {
   std::vector<exec::Readings> groups;
   std::vector<TensorDiff*> measured;
-  exec::Audit audit(true);
+  exec::Audit audit(options.source.verify);
   for (size_t i = 0; i < pairs.size(); ++i) {
     TensorDiff& diff = result.changed[i];
     if (!diff.not_compared.empty()) continue;
@@ -103,75 +108,6 @@ void Compare(const std::vector<Pair>& pairs, const DiffOptions& options, DiffRes
   });
 }
 
-double Largest(const DiffResult& result, double TensorDiff::* error) {
-  double largest = 0;
-  for (const TensorDiff& diff : result.changed) largest = std::max(largest, diff.*error);
-  return largest;
-}
-
-std::string ToText(const DiffResult& result) {
-  std::string text;
-  for (const std::string& warning : result.warnings) text += "warning: " + warning + "\n";
-  for (const std::string& name : result.only_in_a) text += "only in A: " + Printable(name) + "\n";
-  for (const std::string& name : result.only_in_b) text += "only in B: " + Printable(name) + "\n";
-  for (const TensorDiff& diff : result.changed) {
-    text += fmt::format("{}: {}:", diff.differs ? "differs" : "within tolerance",
-                        Printable(diff.a.name));
-    if (diff.a.dtype != diff.b.dtype) {
-      text +=
-          fmt::format(" dtype {} against {};", DTypeName(diff.a.dtype), DTypeName(diff.b.dtype));
-    }
-    if (diff.a.shape != diff.b.shape) {
-      text +=
-          fmt::format(" shape {} against {}\n", FormatDims(diff.a.shape), FormatDims(diff.b.shape));
-    } else if (!diff.not_compared.empty()) {
-      text += fmt::format(" not compared: {}\n", diff.not_compared);
-    } else {
-      text +=
-          fmt::format(" largest error {:.6g} absolute, {:.6g} relative; {} of {} elements differ\n",
-                      diff.max_absolute_error, diff.max_relative_error,
-                      diff.elements_beyond_tolerance, ElementCount(diff.a.shape));
-    }
-  }
-  if (result.same()) {
-    return text + fmt::format("all {} tensors are {}\n", result.common_tensors,
-                              result.changed.empty() ? "the same" : "within the tolerance");
-  }
-  return text + fmt::format("{} of {} common tensors differ; {} are only in A, {} only in B\n",
-                            std::ranges::count(result.changed, true, &TensorDiff::differs),
-                            result.common_tensors, result.only_in_a.size(),
-                            result.only_in_b.size());
-}
-
-std::string ToJson(const DiffResult& result) {
-  Json changed = Json::Array();
-  for (const TensorDiff& diff : result.changed) {
-    const bool compared = diff.not_compared.empty();
-    const auto measure = [&](Json value) { return compared ? std::move(value) : Json(); };
-    Json& entry = changed.Append(Json::Object()).members().back().value;
-    entry.Set("name", Json::String(diff.a.name))
-        .Set("differs", Json::Bool(diff.differs))
-        .Set("dtype_a", Json::String(DTypeName(diff.a.dtype)))
-        .Set("dtype_b", Json::String(DTypeName(diff.b.dtype)))
-        .Set("shape_a", Json::Ints(diff.a.shape))
-        .Set("shape_b", Json::Ints(diff.b.shape))
-        .Set("not_compared", compared ? Json() : Json::String(diff.not_compared))
-        .Set("elements_beyond_tolerance", measure(Json::Int(diff.elements_beyond_tolerance)))
-        .Set("max_absolute_error", measure(Json::Double(diff.max_absolute_error)))
-        .Set("max_relative_error", measure(Json::Double(diff.max_relative_error)));
-  }
-  Json report = Json::Object();
-  report.Set("same", Json::Bool(result.same()))
-      .Set("common_tensors", Json::Int(result.common_tensors))
-      .Set("only_in_a", jobs::JsonStrings(result.only_in_a))
-      .Set("only_in_b", jobs::JsonStrings(result.only_in_b))
-      .Set("max_absolute_error", Json::Double(Largest(result, &TensorDiff::max_absolute_error)))
-      .Set("max_relative_error", Json::Double(Largest(result, &TensorDiff::max_relative_error)))
-      .Set("changed", std::move(changed))
-      .Set("warnings", jobs::JsonStrings(result.warnings));
-  return report.Dump(2) + "\n";
-}
-
 }  // namespace
 
 bool DiffResult::same() const {
@@ -179,17 +115,18 @@ bool DiffResult::same() const {
          std::ranges::none_of(changed, &TensorDiff::differs);
 }
 
-std::string DiffResult::Report(ReportStyle style) const {
-  return style == ReportStyle::kJson ? ToJson(*this) : ToText(*this);
-}
-
 DiffResult Diff(const std::filesystem::path& a, const std::filesystem::path& b,
                 const DiffOptions& options) {
   const bool valid = options.atol >= 0 && options.rtol >= 0;
   if (!valid) Fail(ErrorKind::kInvalidArgument, "", "a tolerance must be 0 or more");
+  const bool picks = !options.source.weights.empty() || !options.source.variant.empty();
+  if (picks && io::IsFile(a) && io::IsFile(b)) {
+    Fail(ErrorKind::kInvalidArgument, a.string(),
+         "both are files, but `weights` and `variant` pick among those of a folder");
+  }
   DiffResult result;
-  const Side left(a, result.warnings);
-  const Side right(b, result.warnings);
+  const Side left(a, options.source, result.warnings);
+  const Side right(b, options.source, result.warnings);
   std::vector<Pair> pairs;
   const auto add = [&](const std::string& name, const Pair& pair, std::vector<std::string>& lone) {
     if (pair.first == nullptr || pair.second == nullptr) {

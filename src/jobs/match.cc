@@ -1,12 +1,15 @@
+#include "tensorhaul/internal/match.h"
+
 #include <algorithm>
 #include <unordered_map>
 
 #include "base/fail.h"
-#include "jobs/view.h"
+#include "jobs/checkpoint_state.h"
 #include "plan/request.h"
 #include "views/experts.h"
+#include "views/naming.h"
 
-namespace tensorhaul {
+namespace tensorhaul::internal {
 namespace {
 
 using views::ExpertName;
@@ -77,7 +80,7 @@ class Matcher {
                                       : LogicalTensor(*found[i].existing));
       tensors.back().name = parameters_[i].name;
     }
-    return Checkpoint(std::make_shared<const Checkpoint::State>(state_.source, std::move(tensors)));
+    return jobs::Composed(state_.source, std::move(tensors));
   }
 
   views::Experts& experts() {
@@ -180,9 +183,15 @@ class Matcher {
 
 }  // namespace
 
+Checkpoint Subtree(const Checkpoint& checkpoint, const std::string& path) {
+  std::vector<LogicalTensor> tensors = checkpoint.state().tensors;
+  views::KeepSubtree(tensors, path, checkpoint.path().string());
+  return jobs::Composed(checkpoint.state().source, std::move(tensors));
+}
+
 Match MatchParameters(const Checkpoint& checkpoint, std::span<const Parameter> parameters,
                       bool strict) {
   return Matcher(checkpoint, parameters).Run(strict);
 }
 
-}  // namespace tensorhaul
+}  // namespace tensorhaul::internal

@@ -3,11 +3,11 @@
 #include <algorithm>
 #include <climits>
 
-#include "base/dtypes.h"
 #include "base/fail.h"
 #include "formats/formats.h"
 #include "formats/hf/index.h"
 #include "formats/hf/names.h"
+#include "formats/hf/reader.h"
 #include "formats/sharded/place.h"
 #include "io/folder.h"
 #include "quant/config.h"
@@ -43,10 +43,6 @@ auto ReadOrDefault(const Read& read) -> decltype(read()) {
   }
 }
 
-bool MayBeQuantized(const formats::TensorSpec& spec) {
-  return (spec.shape.size() > 1 && CanHoldCodes(spec.dtype)) || spec.name.ends_with("_scale_inv");
-}
-
 }  // namespace
 
 bool HoldsCheckpoint(const fs::path& folder) {
@@ -68,7 +64,9 @@ void InheritFromFolder(const fs::path& folder, std::span<const formats::TensorSp
       ReadOrDefault([&] { return formats::hf::ReadJsonFile(folder / "config.json"); });
   Json config = kept;
   config.Erase("transformers_weights");
-  const bool quantized = std::ranges::any_of(specs, MayBeQuantized);
+  const bool quantized = std::ranges::any_of(specs, [](const formats::TensorSpec& spec) {
+    return formats::hf::MayBeQuantized(spec.name, spec.dtype, spec.shape);
+  });
   if (!quantized) quant::EraseFromModelConfig(config);
   if (config.Dump() != kept.Dump() ||
       (!quantized && std::ranges::any_of(entries, quant::IsConfigFileName))) {

@@ -9,18 +9,18 @@
 #include "jobs/target.h"
 
 namespace tensorhaul {
-namespace {
 
-// What was loaded from "last.ckpt" can be saved there again.
-std::optional<Format> FormatToKeep(const std::filesystem::path& path) {
-  if (!io::IsFile(path) || path.extension() == ".safetensors") return std::nullopt;
-  const io::SourcePtr file = io::OpenFile(path);
-  const bool is_torch =
-      formats::torch::Sniff(file->ReadString(0, std::min<int64_t>(file->size(), 4)));
-  return is_torch ? std::optional(Format::kTorch) : std::nullopt;
+Format FormatToSave(const std::filesystem::path& destination, const SaveOptions& options) {
+  if (options.format) return *options.format;
+  // What was loaded from "last.ckpt" can be saved there again.
+  if (io::IsFile(destination) && !jobs::IsSafetensorsFileName(destination)) {
+    const io::SourcePtr file = io::OpenFile(destination);
+    if (formats::torch::Sniff(file->ReadString(0, std::min<int64_t>(file->size(), 4)))) {
+      return Format::kTorch;
+    }
+  }
+  return jobs::FormatByName(destination);
 }
-
-}  // namespace
 
 WriteResult Save(std::span<const NamedTensor> tensors, const std::filesystem::path& destination,
                  const SaveOptions& options) {
@@ -33,8 +33,7 @@ WriteResult Save(std::span<const NamedTensor> tensors, const std::filesystem::pa
 
 WriteResult Save(const Value& tree, std::span<const NamedTensor> tensors,
                  const std::filesystem::path& destination, const SaveOptions& options) {
-  const jobs::Target target(destination,
-                            options.format ? options.format : FormatToKeep(destination),
+  const jobs::Target target(destination, FormatToSave(destination, options),
                             jobs::Target::Replace::kModel);
   const std::string path = destination.string();
   std::unordered_map<std::string_view, const ConstTensorView*> views;

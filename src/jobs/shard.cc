@@ -74,9 +74,11 @@ int64_t MostOpenFiles() {
 
 class Sharder {
  public:
-  Sharder(const jobs::Source& source, const jobs::Conversion& conversion, jobs::Contents& contents,
-          const ShardPlan& plan)
-      : source_(source), contents_(contents), plan_(plan), specs_(exec::SpecsOf(contents.tensors)) {
+  Sharder(const jobs::Conversion& conversion, jobs::Contents& contents, const ShardPlan& plan)
+      : source_(conversion.source()),
+        contents_(contents),
+        plan_(plan),
+        specs_(exec::SpecsOf(contents.tensors)) {
     for (auto first = specs_.begin(); first != specs_.end();) {
       const auto end = std::find_if(first, specs_.end(),
                                     [&](const TensorSpec& s) { return s.group != first->group; });
@@ -164,24 +166,20 @@ void EmbedQuantization(const jobs::Source& source, jobs::Contents& contents) {
 
 WriteResult Shard(const std::filesystem::path& source, const std::filesystem::path& destination,
                   const ShardPlan& plan, const ConvertOptions& options) {
-  using Replace = jobs::Target::Replace;
   const int64_t ranks = CheckedByteCount(plan.mesh, 1).value_or(0);
   if (ranks < 1 || ranks > formats::sharded::kMaxRanks || ElementCount(plan.mesh) == 0) {
     Fail(ErrorKind::kInvalidArgument, "", "mesh {} must have from 1 to {} ranks",
          FormatDims(plan.mesh), formats::sharded::kMaxRanks);
   }
-  const jobs::Source opened =
-      jobs::Source::Open(source, options.source, false, options.config_from);
-  jobs::Conversion conversion(opened, options);
-  const jobs::Target target(destination, options.format,
-                            options.force ? Replace::kCheckpoint : Replace::kNothing,
-                            &opened.catalog);
+  jobs::Conversion conversion(source, destination, options);
+  const jobs::Source& opened = conversion.source();
+  const jobs::Target& target = conversion.target();
   if (target.format() != Format::kSafetensors || !target.is_folder() || options.team) {
     Fail(ErrorKind::kInvalidArgument, destination.string(),
          "shard writes a folder of safetensors files, from one process");
   }
-  jobs::Contents contents = conversion.MakeContents(Format::kSafetensors, true);
-  WriteResult result{std::ssize(exec::SpecsOf(contents.tensors)), 0, conversion.warnings()};
+  jobs::Contents contents = conversion.MakeContents();
+  WriteResult result{.tensors = std::ssize(exec::SpecsOf(contents.tensors))};
   jobs::Contents extras{.side_folder = contents.side_folder,
                         .side_files = std::move(contents.side_files),
                         .edited_side_files = contents.edited_side_files};
@@ -195,7 +193,7 @@ WriteResult Shard(const std::filesystem::path& source, const std::filesystem::pa
 
   std::optional<Sharder> sharder;
   try {
-    sharder.emplace(opened, conversion, contents, plan);
+    sharder.emplace(conversion, contents, plan);
     result.bytes = sharder->Check(ranks);
   } catch (const Error& error) {
     throw Error(error.kind(), opened.catalog.path, error.what());
@@ -208,9 +206,8 @@ WriteResult Shard(const std::filesystem::path& source, const std::filesystem::pa
   }
   exec::WriteLayout(extra_files, extras.tensors, staging, opened.verify, options.job);
   for (const formats::FileLayout& file : extra_files) result.bytes += file.size;
-  result.quantization_errors = conversion.QuantizationErrors();
   target.Publish(staging, result.warnings);
-  return result;
+  return conversion.Complete(std::move(result));
 }
 
 }  // namespace tensorhaul

@@ -1,8 +1,12 @@
 #include "jobs/source.h"
 
+#include <algorithm>
+
 #include "base/dtypes.h"
+#include "base/flat_map.h"
 #include "formats/formats.h"
 #include "formats/hf/reader.h"
+#include "io/folder.h"
 
 namespace tensorhaul::jobs {
 namespace {
@@ -53,11 +57,29 @@ Role RoleUnderUnknownScheme(const LogicalTensor& tensor) {
                                                                           : Role::kCompanion;
 }
 
+// A URL, or a hub's ORG/NAME.
+bool LooksRemote(const std::filesystem::path& path) {
+  const std::string text = path.string();
+  return text.find("://") != std::string::npos ||
+         (std::ranges::count(text, '/') == 1 && path.is_relative() && !io::Exists(*path.begin()));
+}
+
+formats::Catalog ReadLocal(const std::filesystem::path& path, const SourceOptions& options) {
+  try {
+    return formats::ReadCheckpoint(path, options);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kNotFound || !LooksRemote(path)) throw;
+    throw Error(error.kind(), "",
+                std::string(error.what()) + "; if this names a remote model, download it first",
+                error.system_error());
+  }
+}
+
 }  // namespace
 
 Source Source::Open(const std::filesystem::path& path, const SourceOptions& options,
                     bool keep_mxfp4_layout, const std::filesystem::path& config_from) {
-  Source source{formats::ReadCheckpoint(path, options), {}, options.verify};
+  Source source{ReadLocal(path, options), {}, options.verify};
   if (!config_from.empty()) BorrowConfig(config_from, source.catalog);
   source.quantization = quant::Recognise(source.catalog, {options.block_size, keep_mxfp4_layout});
   return source;

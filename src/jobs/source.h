@@ -1,11 +1,8 @@
 #pragma once
 
 #include <filesystem>
-#include <memory>
-#include <string_view>
 #include <vector>
 
-#include "base/flat_map.h"
 #include "formats/catalog.h"
 #include "quant/recognise.h"
 #include "tensorhaul/checkpoint.h"
@@ -26,6 +23,10 @@ struct Source {
   std::vector<views::LogicalTensor> Dequantized() const;
   // One for each stored tensor.
   std::vector<views::LogicalTensor> AsStored() const;
+  // Dequantized, or as stored if the scheme is unsupported.
+  std::vector<views::LogicalTensor> Understood() const {
+    return unsupported() ? AsStored() : Dequantized();
+  }
   // Whether it is quantized by a scheme that we do not know, but may be sound otherwise.
   bool unsupported() const {
     return quantization.problem && quantization.problem->kind() == ErrorKind::kUnsupported;
@@ -35,16 +36,3 @@ struct Source {
 TensorInfo Describe(const views::LogicalTensor& tensor);
 
 }  // namespace tensorhaul::jobs
-
-struct tensorhaul::Checkpoint::State {
-  State(std::shared_ptr<const jobs::Source> opened, std::vector<views::LogicalTensor> logical);
-
-  // Null if there is no such tensor.
-  const views::LogicalTensor* Find(std::string_view name) const;
-
-  std::shared_ptr<const jobs::Source> source;
-  std::filesystem::path path;
-  std::vector<views::LogicalTensor> tensors;
-  std::vector<TensorInfo> infos;  // In the same order.
-  FlatMap<std::string_view, size_t> positions;
-};

@@ -1,4 +1,4 @@
-#include "tensorhaul/stream.h"
+#include "tensorhaul/internal/stream.h"
 
 #include <algorithm>
 #include <cstring>
@@ -11,7 +11,7 @@
 #include "plan/tiling.h"
 #include "views/arrange.h"
 
-namespace tensorhaul {
+namespace tensorhaul::internal {
 namespace {
 
 constexpr int64_t kAlignment = 16;
@@ -154,4 +154,4 @@ void Stream::Finish(const JobOptions& job) {
   state_->audit.Finish(running);
 }
 
-}  // namespace tensorhaul
+}  // namespace tensorhaul::internal

@@ -42,16 +42,15 @@ void CheckNamesDiffer(std::span<const formats::TensorSpec> specs, const std::str
   }
 }
 
-Format FormatByName(const fs::path& path) {
-  const std::string extension = Lowercase(path.extension().string());
-  const bool pickled =
-      extension == ".pt" || extension == ".pth" || extension == ".bin" || extension == ".pkl";
-  return pickled ? Format::kTorch : Format::kSafetensors;
+bool IsFolderFormat(Format format, const fs::path& path) {
+  return format == Format::kDcp || (format == Format::kSafetensors && !IsSafetensorsFileName(path));
 }
 
-bool IsFolderFormat(Format format, const fs::path& path) {
-  return format == Format::kDcp ||
-         (format == Format::kSafetensors && Lowercase(path.extension().string()) != ".safetensors");
+// Whoever writes "model.gguf" does not expect a folder.
+bool LooksLikeOtherFormat(const fs::path& path) {
+  constexpr auto kEndings = std::to_array<std::string_view>(
+      {".ckpt", ".gguf", ".h5", ".npy", ".npz", ".onnx", ".safetensor", ".sft", ".tar", ".zip"});
+  return std::ranges::count(kEndings, Lowercase(path.extension().string())) > 0;
 }
 
 formats::torch::SpecIndex IndexSpecs(std::span<const formats::TensorSpec> specs,
@@ -66,6 +65,17 @@ formats::torch::SpecIndex IndexSpecs(std::span<const formats::TensorSpec> specs,
 }
 
 }  // namespace
+
+Format FormatByName(const fs::path& path) {
+  const std::string extension = Lowercase(path.extension().string());
+  const bool pickled =
+      extension == ".pt" || extension == ".pth" || extension == ".bin" || extension == ".pkl";
+  return pickled ? Format::kTorch : Format::kSafetensors;
+}
+
+bool IsSafetensorsFileName(const fs::path& path) {
+  return Lowercase(path.extension().string()) == ".safetensors";
+}
 
 void AddFolderFiles(Contents& contents, formats::Layout& layout) {
   if (!contents.config.is_null()) {
@@ -178,6 +188,11 @@ formats::Layout Target::LayOut(Contents& contents, std::vector<std::string>& war
     if (const auto plain = formats::PathsOfPlainValues(contents.tree); !plain.empty()) {
       warnings.push_back("safetensors holds only tensors, so these values are left out: " +
                          QuotedList(plain));
+    }
+    if (LooksLikeOtherFormat(path_) && !io::Exists(path_)) {
+      warnings.push_back(Printable(path) +
+                         ": this is a Hugging Face folder, despite its name; for one file, end the "
+                         "name in .safetensors or .pt");
     }
     // transformers 4 refuses a file without it.
     contents.metadata.try_emplace("format", "pt");

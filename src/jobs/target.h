@@ -38,6 +38,10 @@ struct Contents {
 // Adds config.json and the side files to a folder's layout.
 void AddFolderFiles(Contents& contents, formats::Layout& layout);
 
+// What an output's name says of its format.
+Format FormatByName(const std::filesystem::path& path);
+bool IsSafetensorsFileName(const std::filesystem::path& path);
+
 // Where an output goes, and the rules on what it may replace.
 class Target {
  public:

@@ -1,14 +1,14 @@
 #include "tensorhaul/tree.h"
 
 #include "formats/tree.h"
-#include "jobs/source.h"
+#include "jobs/checkpoint_state.h"
 #include "jobs/ties.h"
 
 namespace tensorhaul {
 
 Value TreeOf(const Checkpoint& checkpoint) {
   const auto& saved = checkpoint.state().source->catalog.tree;
-  Value tree = saved != nullptr ? *saved : Value::Dict();
+  Value tree = saved != nullptr && !checkpoint.state().is_composed ? *saved : Value::Dict();
   std::vector<std::string> names;
   for (const TensorInfo& info : checkpoint.tensors()) names.push_back(info.name);
   formats::KeepTensors(tree, names);

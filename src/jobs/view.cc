@@ -4,7 +4,6 @@
 
 #include "base/fail.h"
 #include "views/arrange.h"
-#include "views/naming.h"
 
 namespace tensorhaul {
 namespace {
@@ -106,14 +105,7 @@ Checkpoint Compose(std::span<const std::pair<std::string, View>> views) {
     tensors.emplace_back(view.state().tensor).name = name;
     if (!source->verify && view.state().source->verify) source = view.state().source;
   }
-  return Checkpoint(std::make_shared<const Checkpoint::State>(source, std::move(tensors)));
-}
-
-Checkpoint Subtree(const Checkpoint& checkpoint, const std::string& path) {
-  std::vector<LogicalTensor> tensors = checkpoint.state().tensors;
-  views::KeepSubtree(tensors, path, checkpoint.path().string());
-  return Checkpoint(
-      std::make_shared<const Checkpoint::State>(checkpoint.state().source, std::move(tensors)));
+  return jobs::Composed(source, std::move(tensors));
 }
 
 }  // namespace tensorhaul

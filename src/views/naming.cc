@@ -13,8 +13,9 @@ namespace {
 [[noreturn]] void FailUnmatched(std::string_view option, std::string_view pattern,
                                 const std::vector<LogicalTensor>& tensors,
                                 const std::string& path) {
-  Fail(ErrorKind::kInvalidArgument, path, "the {} pattern {} matches no tensor{}", option,
-       Quoted(pattern),
+  const bool like_regex = pattern.find_first_of("[]{}()?|^$\\") != std::string_view::npos;
+  Fail(ErrorKind::kInvalidArgument, path, "the {} pattern {} matches no tensor{}{}", option,
+       Quoted(pattern), like_regex ? " (only * is special)" : "",
        tensors.empty() ? ""
                        : "; a pattern must match a whole name, such as " + Quoted(tensors[0].name));
 }
@@ -97,13 +98,14 @@ std::string Renamer::Apply(std::string name) const {
   return name;
 }
 
-void Renamer::Apply(std::vector<LogicalTensor>& tensors, const std::string& path) const {
-  if (empty()) return;
+void Renamer::Apply(std::vector<LogicalTensor>& tensors, std::vector<std::string> other_names,
+                    const std::string& path) const {
   std::vector<std::string> before(tensors.size());
   std::ranges::transform(tensors, before.begin(), &LogicalTensor::name);
   for (const Rule& rule : rules_) {
     bool used = false;
     for (LogicalTensor& tensor : tensors) used = rule.Apply(tensor.name) || used;
+    for (std::string& name : other_names) used = rule.Apply(name) || used;
     if (!used) FailUnmatched("rename", rule.from, tensors, path);
   }
   std::unordered_map<std::string_view, size_t> holder;

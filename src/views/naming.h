@@ -26,8 +26,10 @@ class Renamer {
 
   bool empty() const { return rules_.empty(); }
   std::string Apply(std::string name) const;
-  // Throws, naming `path`, if a rule matches nothing or two tensors get one name.
-  void Apply(std::vector<LogicalTensor>& tensors, const std::string& path) const;
+  // Throws, naming `path`, if two tensors get one name, or if a rule matches neither a tensor nor
+  // one of the `other_names`.
+  void Apply(std::vector<LogicalTensor>& tensors, std::vector<std::string> other_names,
+             const std::string& path) const;
 
  private:
   struct Rule {

@@ -54,6 +54,13 @@ def test_ragged_fp8_equals_torchs_reader(dtype, target_dtype, tmp_path):
     assert_same_tensors(ours, theirs)
 
 
+def test_an_integer_target_is_refused_whatever_the_target_dtype(tmp_path):
+    case = block_fp8((4, 4))
+    reader = QuantizedHuggingFaceStorageReader(case.write(tmp_path), target_dtype=torch.bfloat16)
+    with pytest.raises(dcp.CheckpointException, match="dequantize=False"):
+        load(reader, {case.name: case.values.int()})
+
+
 def test_mxfp4_keeps_its_stored_name_and_orientation_and_is_filled_whole(tmp_path):
     case = mxfp4((2, 4, 96))
     expected = case.values.transpose(1, 2).contiguous()

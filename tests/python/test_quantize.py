@@ -26,9 +26,9 @@ def quantized(name, weight):
 
 def quantize(folder, tensors, config=None, **options):
     source = write_folder(folder / "source", tensors, config=config or {"model_type": "llama"})
-    errors = tensorhaul.convert(source, folder / "out", quantize="fp8", force=True, **options)
+    result = tensorhaul.convert(source, folder / "out", quantize="fp8", force=True, **options)
     settings = json.loads((folder / "out/config.json").read_text())["quantization_config"]
-    return read_folder(folder / "out"), settings, errors
+    return read_folder(folder / "out"), settings, result.quantization_errors
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32, torch.float64])

@@ -15,9 +15,10 @@ from .._arguments import Path, source_options
 from .._broadcast import broadcast_into
 from .._checkpoint import open_core
 from .._errors import InvalidArgumentError, UnsupportedError
+from .._frameworks import check_writable
 from .._ranks import Ranks
 from .._targets import Target
-from .._transfer import Read, check_writable
+from .._transfer import Read
 from ._reader import finished, resolve, unplanned
 
 

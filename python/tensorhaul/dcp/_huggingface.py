@@ -2,38 +2,19 @@
 
 from __future__ import annotations
 
-import os
-from contextlib import suppress
-
 import torch
 from torch.distributed.checkpoint.metadata import STORAGE_TYPES, TensorStorageMetadata
 
 from .. import _core
 from .._arguments import Path, source_options
-from .._errors import AmbiguousError, warn
+from .._errors import warn
 from .._transfer import Read, fill
 from ._reader import EngineReader, describe
 
 
-def _merges_safely(path: Path) -> bool:
-    names = os.listdir(path) if os.path.isdir(path) else []
-    files = [name for name in names if name.endswith(".safetensors")]
-    # Numbered files are an index's shards, a series or ranks' pieces, which the core checks.
-    return any("-of-" not in file for file in files) and not any(".index." in n for n in names)
-
-
 def _open_folder(path: Path, dequantize: bool, block_size: int | None) -> _core.Checkpoint:
-    def open_with(weights: str | None) -> _core.Checkpoint:
-        source = source_options(weights, block_size=block_size)
-        return _core.Checkpoint.open(path, source, dequantize, keep_mxfp4_layout=True)
-
-    # torch takes all the files together. That is sound unless an index or a clash says otherwise.
-    checkpoint = None
-    if _merges_safely(path):
-        with suppress(AmbiguousError):
-            checkpoint = open_with("*.safetensors")
-    if checkpoint is None:
-        checkpoint = open_with(None)
+    source = source_options(block_size=block_size)
+    checkpoint = _core.Checkpoint.open_like_torch_reader(path, source, dequantize)
     warn(checkpoint.warnings)
     return checkpoint
 
@@ -85,6 +66,7 @@ class QuantizedHuggingFaceStorageReader(HuggingFaceStorageReader):
         """Whether going straight to the destination's dtype would skip a rounding."""
         return (
             self.target_dtype not in (torch.float32, torch.float64, read.destination.dtype)
+            and read.destination.is_floating_point()
             and read.destination.dtype.itemsize > 1
             and bool(self._checkpoint.info(read.name).scheme)
         )

@@ -137,12 +137,15 @@ void ReportLooseFiles(const Choice& choice, Catalog& catalog) {
       Printable(catalog.folder.string()), QuotedList(loose)));
 }
 
-bool MayBeQuantized(const StoredPtr& tensor) {
-  return (tensor->shape.size() > 1 && CanHoldCodes(tensor->dtype)) ||
-         tensor->name.ends_with("_scale_inv");
+bool MayNeedConfig(const StoredPtr& tensor) {
+  return MayBeQuantized(tensor->name, tensor->dtype, tensor->shape);
 }
 
 }  // namespace
+
+bool MayBeQuantized(std::string_view name, DType dtype, const Dims& shape) {
+  return (shape.size() > 1 && CanHoldCodes(dtype)) || name.ends_with("_scale_inv");
+}
 
 Catalog ReadFolder(const fs::path& folder, const std::vector<std::string>& entries,
                    const SourceOptions& options, FileReader read_file) {
@@ -169,7 +172,7 @@ void AdoptFolder(const fs::path& file, Catalog& catalog) {
     ReadConfig(folder, catalog);
     catalog.folder = folder;
     AdoptStem(file.filename().string(), catalog);
-  } else if (std::ranges::any_of(catalog.tensors, MayBeQuantized)) {
+  } else if (std::ranges::any_of(catalog.tensors, MayNeedConfig)) {
     // The config may say how the file is quantized, but the folder may hold anything else too.
     ReadConfig(folder, catalog);
   }

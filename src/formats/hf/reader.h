@@ -16,6 +16,9 @@ using FileReader = Catalog (*)(const io::SourcePtr&);
 Catalog ReadFolder(const std::filesystem::path& folder, const std::vector<std::string>& entries,
                    const SourceOptions& options, FileReader read_file);
 
+// Whether a config's quantization could be about this tensor.
+bool MayBeQuantized(std::string_view name, DType dtype, const Dims& shape);
+
 // Gives a lone file's catalog the config beside it, if the file evidently belongs to that.
 void AdoptFolder(const std::filesystem::path& file, Catalog& catalog);
 

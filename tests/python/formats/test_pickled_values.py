@@ -136,7 +136,7 @@ def test_tensors_beside_a_web_of_objects_are_read(path):
     ("tree", "rename", "named"),
     [
         ([{"a": torch.ones(1), "note": 7}], "0.a=0.b", "0.note"),
-        ({"opt": {"m": torch.ones(1), "lr": 0.1}, "step": 3}, "opt.*=optimizer.*", "opt.lr"),
+        ({"opt": {"m": torch.ones(1), "lr": 0.1}, "step": 3}, "opt.m=optimizer.m", "opt.lr"),
     ],
 )
 def test_renaming_names_the_values_that_it_strands(path, tree, rename, named):

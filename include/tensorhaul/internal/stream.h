@@ -7,11 +7,11 @@
 #include <span>
 #include <vector>
 
-#include "tensorhaul/export.h"
 #include "tensorhaul/job.h"
 #include "tensorhaul/views.h"
 
-namespace tensorhaul {
+// Only for the Python extension: neither installed nor stable.
+namespace tensorhaul::internal {
 
 struct StreamRequest {
   View tensor;
@@ -23,7 +23,7 @@ struct StreamRequest {
 
 // Reads tensors through buffers of a fixed size, for destinations that the library cannot write
 // to, such as a GPU or another process. What several receivers want is read once.
-class TENSORHAUL_API Stream {
+class Stream {
  public:
   // A box of what a request selects, whose elements follow one another in row-major order both
   // there and in the batch.
@@ -58,8 +58,8 @@ class TENSORHAUL_API Stream {
   void Finish(const JobOptions& job = {});
 
  private:
-  struct __attribute__((visibility("hidden"))) State;
+  struct State;
   std::unique_ptr<State> state_;
 };
 
-}  // namespace tensorhaul
+}  // namespace tensorhaul::internal

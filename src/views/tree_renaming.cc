@@ -1,0 +1,160 @@
+#include "views/tree_renaming.h"
+
+#include <algorithm>
+#include <map>
+#include <optional>
+#include <unordered_map>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "formats/tree.h"
+
+namespace tensorhaul::views {
+namespace {
+
+using formats::JoinPath;
+using formats::KeyName;
+
+void AddPlainNames(const Value& value, const std::string& path, std::vector<std::string>& names) {
+  if (!value.is_dict() || value.items.empty()) {
+    if (!path.empty() && !formats::HoldsTensor(value)) names.push_back(path);
+    return;
+  }
+  for (size_t i = 0; i < value.items.size(); i += 2) {
+    AddPlainNames(value.items[i + 1], JoinPath(path, KeyName(value.items[i], i / 2)), names);
+  }
+}
+
+// Such a value means something else in another place.
+bool RefersOutside(const Value& value, int64_t depth) {
+  const auto inner = [&](const Value& item) { return RefersOutside(item, depth + 1); };
+  return (value.kind == Value::Kind::kCycle && value.integer > depth) ||
+         std::ranges::any_of(value.items, inner) || std::ranges::any_of(value.attributes, inner);
+}
+
+// The path at which the rules put all of `value`, if there is one. It is empty for the root.
+std::optional<std::string> NewPath(Value& value, const std::string& path, const Renamer& renamer) {
+  if (value.kind == Value::Kind::kTensor || RefersOutside(value, 0)) return std::nullopt;
+  std::vector<std::string> names;
+  AddPlainNames(value, path, names);
+  formats::VisitTensors(value, "",
+                        [&](Value& tensor, const std::string&) { names.push_back(tensor.text); });
+  std::optional<std::string> found;
+  for (const std::string& name : names) {
+    if (!name.starts_with(path)) return std::nullopt;
+    const std::string_view below = std::string_view(name).substr(path.size());
+    const std::string renamed = renamer.Apply(name);
+    const bool to_root = value.is_dict() && !below.empty() && renamed == below.substr(1);
+    const auto above =
+        to_root ? std::optional<std::string_view>("") : WithoutSuffix(renamed, below);
+    if (!above || (above->empty() && !to_root) || (found && found != above)) return std::nullopt;
+    found = *above;
+  }
+  return found;
+}
+
+class Mover {
+ public:
+  Mover(const Renamer& renamer, const std::string& file) : renamer_(renamer), file_(file) {}
+
+  // All leave before any arrives, so that two may swap places.
+  void Run(Value& tree) {
+    Moves moves;
+    TakeOut(tree, "", moves);
+    PutIn(tree, "", std::move(moves));
+  }
+
+ private:
+  struct Move {
+    std::string to;  // Below the dict that it is being put in; empty for that dict itself.
+    Value value;
+    std::optional<Value> key{};  // Its own, if it keeps that.
+  };
+  using Moves = std::vector<Move>;
+
+  // Returns whether that emptied the dict.
+  bool TakeOut(Value& dict, const std::string& path, Moves& moves) const {
+    std::vector<Value> kept;
+    for (size_t i = 0; i < dict.items.size(); i += 2) {
+      Value& value = dict.items[i + 1];
+      const std::string from = JoinPath(path, KeyName(dict.items[i], i / 2));
+      std::optional<std::string> to = NewPath(value, from, renamer_);
+      if (to && *to != from) {
+        formats::VisitTensors(value, "", [&](Value& tensor, const std::string&) {
+          tensor.text = renamer_.Apply(tensor.text);
+        });
+        moves.push_back({std::move(*to), std::move(value)});
+      } else if (to || !value.is_dict() || !TakeOut(value, from, moves)) {
+        kept.push_back(std::move(dict.items[i]));
+        kept.push_back(std::move(value));
+      }
+    }
+    const bool emptied = kept.empty() && !dict.items.empty();
+    dict.items = std::move(kept);
+    return emptied;
+  }
+
+  // Each goes into the deepest dict whose path it continues, and two dicts of one path are merged.
+  void PutIn(Value& dict, const std::string& path, Moves moves) const {
+    std::unordered_map<std::string, size_t> places;
+    for (size_t i = 0; i < dict.items.size(); i += 2) places[KeyName(dict.items[i], i / 2)] = i + 1;
+    std::map<size_t, Moves> deeper;
+    for (size_t m = 0; m < moves.size(); ++m) {
+      Move move = std::move(moves[m]);
+      if (move.to.empty() && !move.key) {
+        std::vector<Value>& items = move.value.items;
+        for (size_t i = 0; i < items.size(); i += 2) {
+          moves.push_back({KeyName(items[i], i / 2), std::move(items[i + 1]), items[i]});
+        }
+      } else if (const size_t place = Descend(dict, places, move); place != 0) {
+        deeper[place].push_back(std::move(move));
+      } else if (const auto [other, is_new] = places.emplace(move.to, dict.items.size() + 1);
+                 is_new) {
+        dict.Add(move.key.value_or(Value::String(move.to)), std::move(move.value));
+      } else if (move.value.kind != Value::Kind::kTensor ||
+                 dict.items[other->second].kind != Value::Kind::kTensor) {
+        // Of two tensors, the one that stayed is renamed by itself, and its name is the other's
+        // now.
+        Fail(ErrorKind::kInvalidArgument, file_, "the rename rules would put two values at {}",
+             Quoted(JoinPath(path, move.to)));
+      }
+    }
+    for (auto& [place, below] : deeper) {
+      PutIn(dict.items[place], JoinPath(path, KeyName(dict.items[place - 1], place / 2)),
+            std::move(below));
+    }
+  }
+
+  // The place of the inner dict that `move` belongs in, whose key is then taken off it; or 0.
+  static size_t Descend(const Value& dict, const std::unordered_map<std::string, size_t>& places,
+                        Move& move) {
+    const std::string dotted = move.value.is_dict() ? move.to + "." : move.to;
+    for (size_t dot = dotted.find('.'); dot != std::string::npos; dot = dotted.find('.', dot + 1)) {
+      const auto inner = places.find(dotted.substr(0, dot));
+      if (inner == places.end() || !dict.items[inner->second].is_dict() ||
+          dot + 1 == move.to.size())
+        continue;
+      move.to.erase(0, dot + 1);
+      move.key.reset();
+      return inner->second;
+    }
+    return 0;
+  }
+
+  const Renamer& renamer_;
+  const std::string& file_;
+};
+
+}  // namespace
+
+std::vector<std::string> NamesOfPlainValues(const Value& tree) {
+  std::vector<std::string> names;
+  AddPlainNames(tree, "", names);
+  return names;
+}
+
+void RenameTree(Value& tree, const Renamer& renamer, const std::string& file) {
+  Mover(renamer, file).Run(tree);
+}
+
+}  // namespace tensorhaul::views
