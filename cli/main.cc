@@ -1,4 +1,6 @@
 // The command line's grammar.
+#include <fmt/core.h>
+
 #include <CLI/CLI.hpp>
 #include <cstdio>
 
@@ -69,7 +71,7 @@ void AddConvertOptions(CLI::App& command, Arguments& arguments) {
   AddParsed(command, "--config-from", "DIR", "Take config.json and the tokenizer from this model",
             [&](const std::string& text) { options.config_from = text; });
   command.add_flag("--dequantize{auto}")
-      ->description("Dequantize to the config's dtype, else bf16; choose with --dequantize=f16")
+      ->description("Dequantize to DTYPE, else the config's dtype, else bf16")
       ->each([&](const std::string& text) {
         options.dequantize = true;
         if (text != "auto") options.dequantize_dtype = ParseDType(text);
@@ -117,6 +119,7 @@ void AddDiffOptions(CLI::App& command, Arguments& arguments) {
       ->type_name("X");
   command.add_flag("--json", arguments.json, "Print JSON");
   AddJobOptions(command, arguments.options.job);
+  AddSourceOptions(command, arguments.options.source);
 }
 
 void AddVerifyOptions(CLI::App& command, Arguments& arguments) {
@@ -126,10 +129,46 @@ void AddVerifyOptions(CLI::App& command, Arguments& arguments) {
   AddSourceOptions(command, arguments.options.source);
 }
 
+// Shows how a flag takes a value, in place of CLI11's "--dequantize{auto}".
+class Formatter : public CLI::Formatter {
+  std::string make_option_name(const CLI::Option* option, bool is_positional) const override {
+    return option->get_name() == "--dequantize"
+               ? "--dequantize[=DTYPE]"
+               : CLI::Formatter::make_option_name(option, is_positional);
+  }
+};
+
+std::string DescribeMisuse(const CLI::App* app, const CLI::Error& error) {
+  const bool extras = dynamic_cast<const CLI::ExtrasError*>(&error) != nullptr;
+  if (app->get_subcommands().empty()) {
+    return fmt::format("tensorhaul: error: {}\n\n{}", Printable(error.what()), app->help());
+  }
+  const CLI::App& command = *app->get_subcommands().front();
+  const auto hint = [&](const char* option, const char* words) {
+    const CLI::Option* found = command.get_option_no_throw(option);
+    return extras && found != nullptr && found->count() > 0 ? words : "";
+  };
+  return fmt::format(
+      "tensorhaul: error: {}\n{}{}Run 'tensorhaul {} --help' for the options.\n",
+      Printable(error.what()),
+      hint("--dequantize", "A dtype is given like this: --dequantize=bf16\n"),
+      extras ? "An option takes one value; quote a pattern, so that the shell leaves it alone.\n"
+             : "",
+      command.get_name());
+}
+
 int Run(int argc, char** argv) {
-  CLI::App app("Inspect, convert and dequantize model checkpoints.", "tensorhaul");
+  CLI::App app("Inspect, convert, dequantize, shard and check model checkpoints.", "tensorhaul");
   app.set_version_flag("--version", "tensorhaul " + std::string(Version()));
   app.require_subcommand(0, 1);
+  app.formatter(std::make_shared<Formatter>());
+  app.failure_message(DescribeMisuse);
+  app.footer(
+      "Examples:\n"
+      "  tensorhaul inspect Qwen3-8B-FP8\n"
+      "  tensorhaul convert Qwen3-8B-FP8 Qwen3-8B-BF16 --dequantize\n"
+      "  tensorhaul convert --help\n\n"
+      "The exit status is 0 when done, 1 if diff or verify found something, and 2 on an error.");
   Arguments arguments;
   int status = kExitError;
   const auto add_command = [&](const char* name, const char* help, const std::string& examples,
@@ -152,6 +191,8 @@ int Run(int argc, char** argv) {
           "convert", "Write a checkpoint anew, in bounded memory",
           "  tensorhaul convert Qwen3-8B-FP8 Qwen3-8B-BF16 --dequantize\n"
           "  tensorhaul convert step-1000 hf --select model --dtype bf16 --config-from base\n"
+          "  tensorhaul convert model model-fp8 --quantize fp8 --keep '*.layers.0.*'\n"
+          "  tensorhaul convert run.pt run-dcp --to dcp --rename 'module.*=*'\n"
           "  tensorhaul convert model head.safetensors --include 'lm_head.*' --dtype f32",
           RunConvert),
       arguments);

@@ -3,6 +3,7 @@
 import json
 import os
 
+import numpy as np
 import pytest
 import torch
 from safetensors.torch import load_file
@@ -126,6 +127,9 @@ def test_mxfp4_is_renamed_by_its_logical_name(tmp_path, out):
         (["--max-shard-size", "big"], "not a size"),
         (["--max-memory", "1KB"], "at least 4MB"),
         (["--frobnicate"], "--frobnicate"),
+        (["--dequantize", "bf16"], "--dequantize=bf16"),
+        (["--include", "a", "b"], "quote"),
+        (["--include", "model.[pg]*"], "only * is special"),
     ],
 )
 def test_bad_options_are_refused_before_any_output_exists(source, out, flags, words):
@@ -223,3 +227,43 @@ def test_one_large_tensor_streams_within_the_budget(make, tmp_path, out):
     assert peak_memory("convert", source, out, "--dequantize", "--max-memory=16MB") < 32e6
     expected = torch.cat([case.values.bfloat16()] * 48, dim=0 if case.values.ndim == 2 else 2)
     assert_same_tensors(read_folder(out), {case.name: expected})
+
+
+def test_the_result_counts_what_was_written(source, out):
+    result = tensorhaul.convert(source, out)
+    size = sum(path.stat().st_size for path in out.rglob("*") if path.is_file())
+    assert (result.tensors, result.bytes, result.quantization_errors) == (4, size, {})
+
+
+def test_weights_alone_keep_the_folders_tokenizer_quietly(source, plain, recwarn):
+    tensorhaul.save(plain, source)
+    assert (source / "tokenizer.json").read_text() == "tokens"
+    assert not recwarn
+
+
+def test_a_folder_named_like_a_file_gets_a_warning(source, tmp_path):
+    assert "is a Hugging Face folder" in cli("convert", source, tmp_path / "m.gguf").stderr
+    assert cli("convert", source, tmp_path / "Qwen2.5").stderr == ""
+
+
+@pytest.mark.parametrize("name", ["folder", "m.safetensors", "m.SafeTensors"])
+def test_arrays_beside_tensors_are_saved_as_tensors(name, tmp_path):
+    tensorhaul.save({"a": np.ones(2, np.float32), "b": torch.ones(3)}, tmp_path / name)
+    assert_same_tensors(tensorhaul.load(tmp_path / name), {"a": torch.ones(2), "b": torch.ones(3)})
+
+
+def test_a_masked_array_keeps_its_mask_or_is_refused(tmp_path):
+    tree = {"m": np.ma.masked_array([1.0, 2.0], [False, True])}
+    with pytest.raises(tensorhaul.InvalidArgumentError, match="not 'm'"):
+        tensorhaul.save(tree, tmp_path / "m.safetensors")
+    with pytest.warns(UserWarning, match="weights_only"):
+        tensorhaul.save(tree, tmp_path / "m.pt")
+    assert torch.load(tmp_path / "m.pt", weights_only=False)["m"].tolist() == [1.0, None]
+    with pytest.raises(tensorhaul.UnsupportedError, match="mask"):
+        tensorhaul.ptq_io.ActivationWriter(tmp_path, "mlp", 0).append(tree["m"])
+
+
+@pytest.mark.parametrize("name", ["some-org/some-model", "s3://bucket/model"])
+def test_a_source_that_is_not_local_is_told_to_be_downloaded(name, out):
+    assert "download" in cli("convert", name, out, status=2).stderr
+    assert "download" not in cli("convert", out / "absent", out, status=2).stderr

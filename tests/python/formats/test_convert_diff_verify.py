@@ -46,6 +46,67 @@ def test_select_filter_and_rename_keep_the_tree(run, tmp_path):
     assert "'optim'" in cli("convert", path, tmp_path / "x", "--select", "mode", status=2).stderr
 
 
+W, V = torch.ones(2), torch.zeros(3)
+OPTIM = {"state": {0: {"m": W}}, "param_groups": [{"lr": 0.1, "params": [0]}]}
+
+
+@pytest.mark.parametrize(
+    ("tree", "options", "expected"),
+    [
+        ({"optim": OPTIM}, {"rename": "optim.*=opt.*"}, {"opt": OPTIM}),
+        ({"optim": OPTIM}, {"rename": "optim.*=*"}, OPTIM),
+        ({"a": {"optim": OPTIM}}, {"select": "a", "rename": "optim.*=o.*"}, {"o": OPTIM}),
+        ({"w": W, "step": 7}, {"rename": "step=global_step"}, {"w": W, "global_step": 7}),
+        ({"w": W, "s": {"n": 7}}, {"rename": "s.*=sched.*"}, {"w": W, "sched": {"n": 7}}),
+        ({"l": [W, 1], "n": 2}, {"rename": "l.*=k.*"}, {"n": 2, "k": [W, 1]}),
+        (
+            {"m": {"_orig_mod.w": W, "_orig_mod.extra": 5}},
+            {"rename": "m._orig_mod.*=m.*"},
+            {"m": {"extra": 5, "w": W}},
+        ),
+        (
+            {"a": {"w": W, "n": 1}, "b": {"w": V, "n": 2}},
+            {"rename": ["a.*=t.*", "b.*=a.*", "t.*=b.*"]},
+            {"b": {"w": W, "n": 1}, "a": {"w": V, "n": 2}},
+        ),
+        (
+            {"model": {"l.w": W, "n": 1}, "ema": {"l": {"w": V}, "decay": 0.9}},
+            {"exclude": "model.*", "rename": "ema.*=model.*"},
+            {"model": {"n": 1, "l": {"w": V}, "decay": 0.9}},
+        ),
+        (
+            {"a": {"w": W}, "b": {"w": V}},
+            {"rename": ["a.w=a.v", "b.*=a.*"]},
+            {"a": {"w": V, "v": W}},
+        ),
+    ],
+)
+@pytest.mark.filterwarnings("error")
+def test_a_rename_moves_the_other_values_too(tree, options, expected, tmp_path):
+    torch.save(tree, tmp_path / "in.pt")
+    tensorhaul.convert(tmp_path / "in.pt", tmp_path / "out.pt", **options)
+    assert_same(torch.load(tmp_path / "out.pt", weights_only=True), expected)
+
+
+def test_a_rename_may_not_put_two_values_in_one_place(tmp_path):
+    torch.save({"a": {"w": W, "n": 1}, "b": {"v": V, "n": 2}}, tmp_path / "in.pt")
+    with pytest.raises(tensorhaul.InvalidArgumentError, match=r"two values at 'b\.n'"):
+        tensorhaul.convert(tmp_path / "in.pt", tmp_path / "out.pt", rename="a.*=b.*")
+
+
+def test_diff_takes_the_options_that_its_errors_point_to(fp8_folder, tmp_path):
+    folder, values = fp8_folder
+    (folder / "config.json").unlink()
+    (folder / "model.safetensors").rename(folder / "a.safetensors")
+    safetensors.torch.save_file({"other": W}, folder / "b.safetensors")
+    torch.save(values, tmp_path / "values.pt")
+    command = ["diff", folder, tmp_path / "values.pt"]
+    for option, value in ("--weights", "a.safetensors"), ("--block-size", 4):
+        assert option in cli(*command, status=2).stderr
+        command += [option, value]
+    assert "the same" in cli(*command).stdout
+
+
 def test_what_the_target_cannot_hold_is_reported(run, fp8_folder, tmp_path):
     path, tree = run
     said = cli("convert", path, tmp_path / "out.safetensors").stderr
