@@ -73,8 +73,18 @@ ActivationWriter::ActivationWriter(const std::filesystem::path& path, const JobO
 }
 
 ActivationWriter::ActivationWriter(ActivationWriter&&) noexcept = default;
-ActivationWriter& ActivationWriter::operator=(ActivationWriter&&) noexcept = default;
 ActivationWriter::~ActivationWriter() { Discard(); }
+
+ActivationWriter& ActivationWriter::operator=(ActivationWriter&& other) noexcept {
+  if (this == &other) return *this;
+  Discard();
+  path_ = std::move(other.path_);
+  job_ = std::move(other.job_);
+  dtype_ = other.dtype_;
+  shape_ = std::move(other.shape_);
+  output_ = std::move(other.output_);
+  return *this;
+}
 
 void ActivationWriter::CheckOpen() const {
   if (!output_) Fail(ErrorKind::kInvalidArgument, path_.string(), "the writer is closed");

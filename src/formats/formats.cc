@@ -15,6 +15,7 @@
 #include "formats/sharded/place.h"
 #include "formats/torch/reader.h"
 #include "io/folder.h"
+#include "io/staging.h"
 
 namespace tensorhaul::formats {
 namespace {
@@ -58,9 +59,10 @@ struct FolderFormat {
 
 constexpr auto kFolderFormats = std::to_array<FolderFormat>({
     {hf::IsDistributedFileName, dcp::OpenFolder},
+    // What we write comes first, since replacing a checkpoint leaves the others' files.
+    {sharded::IsFileName, sharded::OpenFolder},
     {[](std::string_view name) { return ranks::FileName::Parse(name).has_value(); },
      ranks::OpenFolder},
-    {sharded::IsFileName, sharded::OpenFolder},
     {dcp::IsPieceFileName, dcp::OpenPieces},
 });
 
@@ -151,7 +153,15 @@ void AdoptModelFolder(const fs::path& folder, Catalog& catalog) {
 }
 
 Catalog ReadCheckpoint(const fs::path& path, const SourceOptions& options) {
-  Catalog catalog = ReadPath(path, options);
+  Catalog catalog;
+  const auto read = [&] { catalog = ReadPath(path, options); };
+  if (!io::IsFile(path)) {
+    io::ReadOneVersion(path, read);
+  } else if (path.extension() == ".json" || dcp::IsMetadataName(path.filename().string())) {
+    io::ReadOneVersion(path.has_parent_path() ? path.parent_path() : ".", read);
+  } else {
+    read();
+  }
   catalog.path = path.string();
   if (std::ssize(catalog.tensors) > kMaxTensors) {
     Fail(ErrorKind::kUnsupported, catalog.path, "holds more than {} tensors", kMaxTensors);

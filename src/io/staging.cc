@@ -1,38 +1,21 @@
-// A work folder holds:
-//   lock      held while its run lives
-//   new       the output; after an exchange of folders, the old one
-//   old       the old folder, where two renames stand in for an exchange
-//   keep      the entries of the old folder that the new one takes over
-//   outdated  for a folder that is refilled in place: the entries to remove first
-//   filling   what `outdated` is renamed to once they are gone
-// Settle reads this state, and finishes or undoes the work from any point.
 #include "io/staging.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <unistd.h>
 
-#include <algorithm>
-#include <cstdio>
-#include <random>
+#include <exception>
 #include <utility>
 #include <vector>
 
-#include "base/crc.h"
 #include "base/fail.h"
 #include "io/folder.h"
-#include "io/source.h"
+#include "io/folder_edits.h"
+#include "io/work_folder.h"
 
 namespace tensorhaul::io {
 namespace {
 
 namespace fs = std::filesystem;
-
-constexpr std::string_view kWorkPrefix = ".tensorhaul-tmp-";
-
-std::string WorkPrefix(const fs::path& target) {
-  return fmt::format("{}{:08x}-", kWorkPrefix, Crc32(AsBytes(target.filename().string())));
-}
 
 // A link to a folder is followed. A link to a file is replaced, since it may lead into a cache.
 fs::path Resolve(const fs::path& target) {
@@ -48,219 +31,74 @@ fs::path Resolve(const fs::path& target) {
   return path;
 }
 
-// A mount point cannot be renamed, and renaming the current folder would strand its users.
-bool MustFillInPlace(const fs::path& folder) {
-  struct statx status{};
-  std::error_code ignored;
-  return statx(AT_FDCWD, folder.c_str(), 0, STATX_TYPE, &status) == 0 && S_ISDIR(status.stx_mode) &&
-         ((status.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0 ||
-          access(folder.parent_path().c_str(), W_OK) != 0 || fs::equivalent(folder, ".", ignored));
-}
-
-int TryRename(const fs::path& from, const fs::path& to, unsigned flags = 0) {
-  return Uninterrupted([&] { return CurrentSystem().Rename(from.c_str(), to.c_str(), flags); });
-}
-
-void Rename(const fs::path& from, const fs::path& to) {
-  if (TryRename(from, to) < 0) FailSystem(to.string(), "move the output into place", errno);
-}
-
-void MakeFolder(const fs::path& folder) {
-  if (IsFolder(folder)) return;
-  if (!Exists(folder.parent_path())) MakeFolder(folder.parent_path());
-  if (Uninterrupted([&] { return CurrentSystem().Mkdir(folder.c_str()); }) < 0) {
-    const int error = errno;
-    if (!IsFolder(folder)) FailSystem(folder.string(), "create the folder", error);
+// Tells which folder a path leads to, and when its entries last changed.
+struct Stamp {
+  explicit Stamp(const fs::path& folder) {
+    struct stat status{};
+    if (stat(folder.c_str(), &status) != 0) return;
+    inode = status.st_ino;
+    changed = {status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
   }
-}
+  bool operator==(const Stamp&) const = default;
 
-void SyncFolder(const fs::path& folder) {
-  const Descriptor handle = Descriptor::Open(folder.c_str(), O_RDONLY | O_DIRECTORY);
-  const bool synced =
-      handle.valid() && Uninterrupted([&] { return CurrentSystem().Fsync(handle.get()); }) == 0;
-  // Some file systems cannot sync a folder, and a folder may be writable but not readable.
-  if (!synced && errno != EINVAL && errno != EACCES) FailSystem(folder.string(), "sync", errno);
-}
-
-void SyncFolderTree(const fs::path& folder) {
-  for (const std::string& name : ListFolder(folder)) {
-    if (IsFolder(folder / name)) SyncFolderTree(folder / name);
-  }
-  SyncFolder(folder);
-}
-
-void WriteNames(const fs::path& path, const std::vector<std::string>& names) {
-  std::string text;
-  for (const std::string& name : names) text.append(name).push_back('\0');
-  const fs::path draft = path.string() + ".draft";
-  OutputFile file(draft, path.string());
-  file.WriteAt(0, AsBytes(text));
-  file.Finish();
-  Rename(draft, path);
-  SyncFolder(path.parent_path());
-}
-
-std::vector<std::string> ReadNames(const fs::path& path) {
-  std::vector<std::string> names;
-  const std::string text = Exists(path) ? ReadSmallFile(path, int64_t{1} << 30) : "";
-  for (size_t at = 0; at < text.size(); at += names.back().size() + 1) {
-    names.emplace_back(&text[at]);
-    PathInside({}, names.back(), path.string());
-  }
-  return names;
-}
-
-void Remove(const fs::path& path) {
-  std::error_code error;
-  fs::remove_all(path, error);
-  if (error) FailSystem(path.string(), "remove", error.value());
-}
-
-bool IsRealFolder(const fs::path& path) {
-  std::error_code ignored;
-  return fs::is_directory(fs::symlink_status(path, ignored));
-}
-
-// Moves a file, or a folder's contents into the folder that may already be there.
-void Merge(const fs::path& from, const fs::path& to) {
-  if (!IsRealFolder(from) || !IsRealFolder(to)) {
-    Rename(from, to);
-    return;
-  }
-  for (const std::string& name : ListFolder(from)) Merge(from / name, to / name);
-  SyncFolder(to);
-}
-
-// The old folder's entries, by their relative paths.
-struct Fates {
-  std::vector<std::string> keep;
-  std::vector<std::string> outdated;
-
-  void Decide(const fs::path& old_folder, const fs::path& new_folder, const fs::path& entry) {
-    if (!Exists(new_folder / entry)) {
-      keep.push_back(entry.string());
-    } else if (!IsRealFolder(old_folder / entry)) {
-      outdated.push_back(entry.string());
-    } else if (IsRealFolder(new_folder / entry)) {
-      for (const auto& name : ListFolder(old_folder / entry))
-        Decide(old_folder, new_folder, entry / name);
-    } else {
-      Fail(ErrorKind::kExists, (old_folder / entry).string(),
-           "this folder is in the way of a file");
-    }
-  }
+  ino_t inode = 0;
+  std::pair<int64_t, int64_t> changed;
 };
 
-void FillInPlace(const fs::path& work, const fs::path& target) {
-  if (Exists(work / "outdated")) {
-    for (const std::string& name : ReadNames(work / "outdated")) Remove(target / name);
-    Rename(work / "outdated", work / "filling");
+void ReadUnlessHalfReplaced(const fs::path& folder, const std::function<void()>& read) {
+  std::error_code ignored;
+  fs::path target = fs::weakly_canonical(fs::absolute(folder, ignored), ignored);
+  if (!target.has_filename()) target = target.parent_path();
+  work::CheckNotHalfFilled(target);
+  try {
+    read();
+  } catch (const Error& error) {
+    // A job that is told of no checkpoint would start afresh.
+    if (error.kind() == ErrorKind::kNotFound) work::CheckNotMovedAway(target);
+    throw;
   }
-  if (!Exists(work / "filling") || !Exists(work / "new")) return;
-  // Weights come after the config that explains them, and what lists the weights comes last.
-  std::vector<std::string> names = ListFolder(work / "new");
-  std::ranges::stable_sort(names, {}, [](const std::string& name) {
-    if (name.ends_with(".index.json") || name == ".metadata") return 2;
-    return name.ends_with(".json") ? 0 : 1;
-  });
-  for (const std::string& name : names) Merge(work / "new" / name, target / name);
-  SyncFolder(target);
-}
-
-void Settle(const fs::path& work, const fs::path& target) {
-  FillInPlace(work, target);
-  if (Exists(work / "old") && !Exists(target)) Rename(work / "old", target);
-  const fs::path previous = work / (Exists(work / "old") ? "old" : "new");
-  bool moved = false;
-  for (const std::string& name : ReadNames(work / "keep")) {
-    if (!Exists(previous / name) || Exists(target / name)) continue;
-    Rename(previous / name, target / name);
-    moved = true;
-  }
-  if (moved) SyncFolder(target);
-  // First, so that a folder that is half removed is never moved back.
-  if (Exists(work / "old")) Rename(work / "old", work / "discarded");
-  Remove(work);
-}
-
-enum class Lock { kTaken, kBusy, kUnsupported };
-
-Lock TryLock(const Descriptor& file) {
-  if (flock(file.get(), LOCK_EX | LOCK_NB) != 0) {
-    return errno == EWOULDBLOCK ? Lock::kBusy : Lock::kUnsupported;
-  }
-  struct stat status{};
-  return fstat(file.get(), &status) == 0 && status.st_nlink > 0 ? Lock::kTaken : Lock::kBusy;
-}
-
-void RecoverIn(const fs::path& folder, const fs::path& target) {
-  if (!IsFolder(folder) || access(folder.c_str(), R_OK | W_OK) != 0) return;
-  const std::string prefix = WorkPrefix(target);
-  for (const std::string& name : ListFolder(folder)) {
-    // Only our own user's folders are trusted to say what should be moved.
-    struct stat status{};
-    if (!name.starts_with(prefix) || lstat((folder / name).c_str(), &status) != 0 ||
-        !S_ISDIR(status.st_mode) || status.st_uid != geteuid()) {
-      continue;
-    }
-    const Descriptor lock = Descriptor::Open((folder / name / "lock").c_str(), O_RDWR | O_CREAT);
-    if (lock.valid() && TryLock(lock) == Lock::kTaken) Settle(folder / name, target);
-  }
-}
-
-void CopyPermissions(const fs::path& from, const fs::path& to) {
-  struct stat status{};
-  if (stat(from.c_str(), &status) == 0) chmod(to.c_str(), (status.st_mode & 07777) | S_IWUSR);
-}
-
-void Exchange(const fs::path& work, const fs::path& target, const std::vector<std::string>& keep) {
-  if (!keep.empty()) WriteNames(work / "keep", keep);
-  // Files that can be linked are never absent from the target; the rest follow in Settle.
-  for (const std::string& name : keep) {
-    std::error_code ignored;
-    fs::create_hard_link(target / name, work / "new" / name, ignored);
-  }
-  if (!keep.empty()) SyncFolder(work / "new");
-  if (TryRename(work / "new", target, RENAME_EXCHANGE) == 0) return;
-  if (errno != EINVAL && errno != ENOSYS && errno != EOPNOTSUPP && errno != EPERM) {
-    FailSystem(target.string(), "replace the folder", errno);
-  }
-  Rename(target, work / "old");
-  Rename(work / "new", target);
+  work::CheckNotHalfFilled(target);
 }
 
 }  // namespace
 
-bool IsWorkFolderName(std::string_view name) { return name.starts_with(kWorkPrefix); }
+bool IsWorkFolderName(std::string_view name) { return name.starts_with(work::kPrefix); }
 
-void Staging::Recover(const fs::path& target) {
-  const fs::path resolved = Resolve(target);
-  RecoverIn(resolved.parent_path(), resolved);
-  RecoverIn(resolved, resolved);
+void ReadOneVersion(const fs::path& folder, const std::function<void()>& read) {
+  constexpr int kAttempts = 3;
+  for (int attempt = 1;; ++attempt) {
+    // While it is open, no later folder can get its inode number.
+    const Descriptor pinned = Descriptor::Open(folder.c_str(), O_PATH);
+    const Stamp before(folder);
+    std::exception_ptr failure;
+    try {
+      ReadUnlessHalfReplaced(folder, read);
+    } catch (const Error&) {
+      failure = std::current_exception();
+    }
+    const Stamp after(folder);
+    if (before != after && attempt < kAttempts) continue;
+    // Logs and the like may come and go all the time, so in the end only the folder itself counts.
+    if (before.inode != after.inode) {
+      Fail(ErrorKind::kCorrupt, folder.string(),
+           "the folder was replaced each time that it was being opened; open it again");
+    }
+    if (failure) std::rethrow_exception(failure);
+    return;
+  }
 }
+
+void Staging::Recover(const fs::path& target) { work::Recover(Resolve(target)); }
 
 Staging::Staging(const fs::path& target, Kind kind)
     : shown_(target), target_(Resolve(target)), kind_(kind) {
-  Recover(target_);
-  const fs::path home = MustFillInPlace(target_) ? target_ : target_.parent_path();
-  std::random_device random;
-  // Another run may take the folder for a dead one's before we have locked it.
-  for (int attempt = 0;; ++attempt) {
-    work_ = home / fmt::format("{}{:08x}{:08x}", WorkPrefix(target_), random(), random());
-    MakeFolder(work_);
-    lock_ = Descriptor::Open((work_ / "lock").c_str(), O_RDWR | O_CREAT);
-    const int error = lock_.valid() ? EBUSY : errno;
-    if (lock_.valid() && TryLock(lock_) != Lock::kBusy) return;
-    rmdir(work_.c_str());
-    if ((error != ENOENT && error != EBUSY) || attempt == 100) {
-      FailSystem(shown_.string(), "create a temporary folder", error);
-    }
-  }
+  work::Recover(target_);
+  work_ = work::Create(target_, shown_.string(), lock_);
 }
 
 Staging::~Staging() {
   try {
-    if (lock_.valid() && Exists(work_)) Settle(work_, target_);
+    if (lock_.valid()) work::Settle(work_, target_, lock_);
   } catch (...) {  // NOLINT(bugprone-empty-catch)
     // The work folder stays, and the next run recovers it.
   }
@@ -292,26 +130,14 @@ void Staging::Publish(const std::function<bool(const std::string&)>& is_outdated
   const fs::path output = work_ / "new";
   if (kind_ == Kind::kFolder) SyncFolderTree(output);
   CopyPermissions(target_, output);
-  if (kind_ == Kind::kFile || !Exists(target_)) {
+  if (kind_ == Kind::kFile || !IsPresent(target_)) {
     Rename(output, target_);
   } else {
-    Fates fates;
-    for (const std::string& name : ListFolder(target_)) {
-      if (is_outdated && is_outdated(name)) {
-        fates.outdated.push_back(name);
-      } else if (name != work_.filename()) {
-        fates.Decide(target_, output, name);
-      }
-    }
-    if (work_.parent_path() == target_) {
-      WriteNames(work_ / "outdated", fates.outdated);
-    } else {
-      Exchange(work_, target_, fates.keep);
-    }
+    work::ReplaceFolder(work_, target_, is_outdated);
   }
   // The old output goes only once the new one is sure to be found after a crash.
   SyncFolder(work_.parent_path());
-  Settle(work_, target_);
+  work::Settle(work_, target_, lock_);
 }
 
 }  // namespace tensorhaul::io

@@ -59,4 +59,8 @@ class Staging {
 // Whether a folder's entry is the work folder of a Staging.
 bool IsWorkFolderName(std::string_view name);
 
+// Calls `read`, which opens files of `folder`, and again if a Staging may have replaced the folder
+// meanwhile, so that they all belong to one output. Throws if the folder is half replaced.
+void ReadOneVersion(const std::filesystem::path& folder, const std::function<void()>& read);
+
 }  // namespace tensorhaul::io

@@ -107,11 +107,12 @@ Target::Target(fs::path path, std::optional<Format> format, Replace replace,
                const formats::Catalog* source)
     : path_(std::move(path)),
       format_(format.value_or(FormatByName(path_))),
-      is_folder_(IsFolderFormat(format_, path_)) {
+      is_folder_(IsFolderFormat(format_, path_)),
+      replace_(replace) {
   io::Staging::Recover(path_);
   if (!io::Exists(path_)) return;
   if (source != nullptr) CheckApartFrom(*source);
-  CheckReplaceable(replace);
+  CheckReplaceable();
 }
 
 void Target::CheckApartFrom(const formats::Catalog& source) const {
@@ -127,8 +128,10 @@ void Target::CheckApartFrom(const formats::Catalog& source) const {
   }
 }
 
-void Target::CheckReplaceable(Replace replace) const {
-  if (is_folder_ ? !io::IsFolder(path_) : !io::IsFile(path_) && !fs::is_symlink(path_)) {
+void Target::CheckReplaceable() const {
+  // A link that leads nowhere counts as a file.
+  std::error_code ignored;
+  if (is_folder_ ? !io::IsFolder(path_) : !io::IsFile(path_) && fs::exists(path_, ignored)) {
     Fail(ErrorKind::kExists, path_.string(),
          "already exists, and is not a {} as the output would be",
          is_folder_ ? "folder" : "regular file");
@@ -140,13 +143,13 @@ void Target::CheckReplaceable(Replace replace) const {
     });
     if (entries.empty()) return;
     if (!HoldsCheckpoint(path_) &&
-        (replace != Replace::kModel || std::ranges::count(entries, "config.json") == 0)) {
+        (replace_ != Replace::kModel || std::ranges::count(entries, "config.json") == 0)) {
       Fail(
           ErrorKind::kExists, path_.string(),
           "this folder holds no checkpoint, so it will not be replaced; choose a new or empty one");
     }
   }
-  if (replace == Replace::kNothing) {
+  if (replace_ == Replace::kNothing) {
     Fail(ErrorKind::kExists, path_.string(),
          "already exists; replace it with --force (force=True in Python)");
   }
@@ -221,6 +224,11 @@ WriteResult Target::Write(Contents contents, bool check_records, const JobOption
 }
 
 void Target::Publish(io::Staging& staging, std::vector<std::string>& warnings) const {
+  // Another run may have written there while this one worked.
+  if (replace_ == Replace::kNothing && io::Exists(path_) &&
+      (!io::IsFolder(path_) || HoldsCheckpoint(path_))) {
+    CheckReplaceable();
+  }
   const auto outdated = is_folder_ && io::IsFolder(path_)
                             ? OutdatedEntries(path_, staging.Entries(), warnings)
                             : std::unordered_set<std::string>();

@@ -60,7 +60,7 @@ class Target {
   Format format() const { return format_; }
   bool is_folder() const { return is_folder_; }
 
-  // Lays out, writes and publishes. If it throws, the target is as it was.
+  // Lays out, writes and publishes. If it throws, the target is still whole, old or new.
   WriteResult Write(Contents contents, bool check_records, const JobOptions& job) const;
 
   // The first and the last step of Write, for those who write the files in another way.
@@ -69,13 +69,14 @@ class Target {
 
  private:
   void CheckApartFrom(const formats::Catalog& source) const;
-  void CheckReplaceable(Replace replace) const;
+  void CheckReplaceable() const;
   formats::Layout LayOutTree(Contents& contents, std::span<const formats::TensorSpec> specs,
                              std::vector<std::string>& warnings) const;
 
   std::filesystem::path path_;
   Format format_;
   bool is_folder_;
+  Replace replace_;
 };
 
 }  // namespace tensorhaul::jobs

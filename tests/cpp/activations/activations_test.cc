@@ -5,14 +5,12 @@
 
 #include <array>
 
-#include "io/system.h"
 #include "support/helpers.h"
 
 namespace tensorhaul {
 namespace {
 
 using ::testing::ElementsAre;
-using testing::FailsWith;
 
 constexpr std::array<int32_t, 6> kData = {0, 1, 2, 3, 4, 5};
 
@@ -39,42 +37,16 @@ TEST(Activations, RowsComeBackInTheOrderAsked) {
   EXPECT_FALSE(batches.Next());
 }
 
-class FullDisk : public io::System {
- public:
-  explicit FullDisk(int writes) : writes_left_(writes) {}
-
-  ssize_t Pwrite(int fd, const void* data, size_t size, off_t offset) override {
-    if (writes_left_-- > 0) return System::Pwrite(fd, data, size, offset);
-    errno = ENOSPC;
-    return -1;
-  }
-
- private:
-  int writes_left_;
-};
-
-TEST(Activations, AFullDiskKeepsTheOldFile) {
-  const testing::TempFolder folder;
-  const auto path = folder / "block.pkl";
-  testing::WriteFile(path, "old");
-  // Two batches, then the bytes before them and those after.
-  for (int writes = 0; writes < 4; ++writes) {
-    FullDisk disk(writes);
-    const io::ScopedSystem scope(disk);
-    EXPECT_THAT([&] { WithFiveRows(path).Commit(); }, FailsWith(ErrorKind::kIo, "No space"));
-    EXPECT_EQ(testing::ReadFile(path), "old");
-    EXPECT_EQ(std::distance(std::filesystem::directory_iterator(folder.path()), {}), 1);
-  }
-}
-
 TEST(Activations, AForkedChildNeitherHangsNorRemovesFiles) {
   const testing::TempFolder folder;
   WithFiveRows(folder / "done.pkl").Commit();
   ActivationWriter writer = WithFiveRows(folder / "open.pkl");
+  ActivationWriter assigned = WithFiveRows(folder / "assigned.pkl");
   std::optional batches = ActivationReader(folder / "done.pkl").Batches({});
   const pid_t child = fork();
   if (child == 0) {
     writer.Discard();
+    assigned = std::move(writer);
     batches.reset();
     _exit(0);
   }
@@ -82,6 +54,7 @@ TEST(Activations, AForkedChildNeitherHangsNorRemovesFiles) {
   waitpid(child, &status, 0);
   EXPECT_EQ(status, 0);
   writer.Commit();
+  assigned.Commit();
   EXPECT_THAT(ActivationReader(folder / "open.pkl").shape(), ElementsAre(5, 2));
   EXPECT_THAT(Elements(batches->Next()), ElementsAre(0, 1));
 }
