@@ -22,6 +22,8 @@ constexpr auto kMistakes = std::to_array<Mistake>({
      "a Git LFS pointer, not the weights themselves; run `git lfs pull`"},
     {"<!doctype", ErrorKind::kCorrupt, kWebPage},
     {"<html", ErrorKind::kCorrupt, kWebPage},
+    {"<head", ErrorKind::kCorrupt, kWebPage},
+    {"<!--", ErrorKind::kCorrupt, kWebPage},
     {"<?xml", ErrorKind::kCorrupt,
      "an XML document, not a checkpoint; the download probably failed"},
     {"gguf", ErrorKind::kUnsupported, "a GGUF file, which tensorhaul does not read"},
@@ -51,6 +53,10 @@ void FailUnrecognised(std::string_view path, std::string_view head) {
   }
   if (LooksLikeOnnx(head)) {
     Fail(ErrorKind::kUnsupported, path, "this is an ONNX model, which tensorhaul does not read");
+  }
+  constexpr size_t kTarMagicAt = 257;
+  if (head.size() > kTarMagicAt && head.substr(kTarMagicAt).starts_with("ustar")) {
+    Fail(ErrorKind::kUnsupported, path, "this is a tar archive; unpack it first");
   }
   if (head.size() <= 8) {
     Fail(ErrorKind::kTruncated, path, "truncated: the file {}; download or copy it again",

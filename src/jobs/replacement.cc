@@ -1,6 +1,7 @@
 #include "jobs/replacement.h"
 
 #include <algorithm>
+#include <array>
 #include <climits>
 
 #include "base/fail.h"
@@ -41,6 +42,24 @@ auto ReadOrDefault(const Read& read) -> decltype(read()) {
     if (error.kind() == ErrorKind::kIo) throw;
     return {};
   }
+}
+
+// A loader takes whichever of these it likes best, so two tokenizers' files must not mix.
+bool IsVocabulary(std::string_view name) {
+  constexpr auto kNames = std::to_array<std::string_view>(
+      {"tokenizer.json", "tokenizer.model", "spiece.model", "sentencepiece.bpe.model",
+       "tekken.json", "vocab.json", "vocab.txt", "merges.txt"});
+  return std::ranges::count(kNames, name) > 0;
+}
+
+bool IsTokenList(std::string_view name) {
+  return name == "added_tokens.json" || name == "special_tokens_map.json";
+}
+
+// These change what a model does, but may be the user's own work.
+bool IsSetting(std::string_view name) {
+  return name.starts_with("chat_template.") || name == "tokenizer_config.json" ||
+         name == "generation_config.json" || name.ends_with("processor_config.json");
 }
 
 }  // namespace
@@ -84,14 +103,17 @@ std::unordered_set<std::string> OutdatedEntries(const fs::path& folder,
   int last_outdated = new_weights ? new_weights->precedence() : INT_MAX;
   if (old_weights) last_outdated = std::max(last_outdated, old_weights->precedence());
   const bool new_config = std::ranges::count(arriving, "config.json") > 0;
+  const bool new_tokenizer = std::ranges::any_of(arriving, IsVocabulary);
 
   std::unordered_set<std::string> outdated;
   std::vector<std::string> others;
+  std::vector<std::string> settings;
   for (const std::string& entry : entries) {
     const auto weights = ParseWeightsName(entry);
     if (io::IsFolder(folder / entry)) continue;
     if (formats::hf::IsDistributedFileName(entry) || formats::sharded::IsFileName(entry) ||
-        (new_config && quant::IsConfigFileName(entry))) {
+        (new_config && quant::IsConfigFileName(entry)) ||
+        (new_tokenizer && (IsVocabulary(entry) || IsTokenList(entry)))) {
       outdated.insert(entry);
     } else if (weights && weights->is_standard() && weights->precedence() <= last_outdated) {
       outdated.insert(entry);
@@ -102,7 +124,14 @@ std::unordered_set<std::string> OutdatedEntries(const fs::path& folder,
       }
     } else if (weights) {
       others.push_back(entry);
+    } else if (new_tokenizer && IsSetting(entry) && std::ranges::count(arriving, entry) == 0) {
+      settings.push_back(entry);
     }
+  }
+  if (!settings.empty()) {
+    warnings.push_back(
+        fmt::format("{}: these were left as they are, and apply to the new model: {}",
+                    Printable(folder.string()), QuotedList(settings)));
   }
   std::erase_if(others, [&](const std::string& name) {
     return outdated.contains(name) || std::ranges::count(arriving, name) > 0;

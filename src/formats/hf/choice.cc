@@ -1,6 +1,9 @@
 #include "formats/hf/choice.h"
 
+#include <unistd.h>
+
 #include <algorithm>
+#include <cctype>
 
 #include "base/fail.h"
 #include "base/text.h"
@@ -91,18 +94,54 @@ Choice ChooseNamed(const std::filesystem::path& folder, const std::vector<std::s
   return choice;
 }
 
-[[noreturn]] void FailEmpty(const std::filesystem::path& folder,
-                            const std::vector<std::string>& entries) {
-  std::vector<std::string> inner;
+// Adds those of `entries`, of the folder `root / within`, that hold a checkpoint or lead to one.
+void FindInner(const std::filesystem::path& root, const std::filesystem::path& within,
+               const std::vector<std::string>& entries, int levels,
+               std::vector<std::string>& found) {
   for (const std::string& entry : entries) {
-    if (!entry.starts_with('.') && io::IsFolder(folder / entry) &&
-        std::ranges::any_of(io::ListFolder(folder / entry), IsCheckpointFileName)) {
-      inner.push_back(entry);
+    const std::filesystem::path folder = root / within / entry;
+    if (entry.starts_with('.') || !io::IsFolder(folder) || access(folder.c_str(), R_OK) != 0) {
+      continue;
+    }
+    const std::vector<std::string> names = io::ListFolder(folder);
+    if (std::ranges::any_of(names, IsCheckpointFileName)) {
+      found.push_back((within / entry).string());
+    } else if (levels > 1) {
+      FindInner(root, within / entry, names, levels - 1, found);
     }
   }
+}
+
+// A lone "args.pt" or "ema.pt" beside a run's steps must not pass for its checkpoint.
+void CheckIsNoRun(const std::filesystem::path& folder, std::vector<std::string> entries,
+                  const Candidate& chosen) {
+  if (chosen.name.is_standard() || chosen.name.kind != Kind::kSingle) return;
+  std::erase_if(entries, [](const std::string& entry) {
+    return std::isdigit(static_cast<unsigned char>(entry.back())) == 0;
+  });
+  std::vector<std::string> steps;
+  FindInner(folder, {}, entries, 2, steps);
+  if (steps.empty()) return;
+  Fail(ErrorKind::kAmbiguous, folder.string(),
+       "the folder is ambiguous: pass the file {} in it, or one of the folders {}",
+       Quoted(chosen.label), QuotedList(steps, 20));
+}
+
+[[noreturn]] void FailEmpty(const std::filesystem::path& folder,
+                            const std::vector<std::string>& entries) {
+  // Trainers nest a step as "checkpoints/step-10" or "global_step_10/actor".
+  std::vector<std::string> inner;
+  FindInner(folder, {}, entries, 2, inner);
   if (!inner.empty()) {
     Fail(ErrorKind::kAmbiguous, folder.string(),
          "not a checkpoint itself; pass one of the folders in it: {}", QuotedList(inner, 20));
+  }
+  for (const std::string& entry : entries) {
+    const std::string name = Lowercase(entry);
+    if (!name.ends_with(".gguf") && !name.ends_with(".onnx")) continue;
+    Fail(ErrorKind::kUnsupported, folder.string(),
+         "its weights, {}, are in {} format, which tensorhaul does not read", Quoted(entry),
+         name.ends_with(".gguf") ? "GGUF" : "ONNX");
   }
   Fail(ErrorKind::kNotFound, folder.string(), "no checkpoint here; the folder {}",
        entries.empty() ? "is empty" : "has " + QuotedList(entries));
@@ -136,6 +175,7 @@ Choice Choose(const std::filesystem::path& folder, const std::vector<std::string
          QuotedList(Labels(best)), best[0].name.variant.empty() ? "" : " or --variant");
   }
   CheckSeriesIsWhole(folder, best[0]);
+  CheckIsNoRun(folder, entries, best[0]);
   Choice choice{best[0].name.kind == Kind::kIndex ? best[0].label : "", best[0].files, Labels(all)};
   std::erase(choice.others, best[0].label);
   return choice;

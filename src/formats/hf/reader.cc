@@ -180,7 +180,11 @@ void AdoptFolder(const fs::path& file, Catalog& catalog) {
 
 fs::path ResolveHubCache(const fs::path& folder) {
   const fs::path snapshots = folder / "snapshots";
-  if (!io::IsFolder(snapshots) || !io::IsFolder(folder / "blobs")) return folder;
+  // A copy that followed the links has no need of "blobs".
+  if (!io::IsFolder(snapshots) ||
+      (!io::IsFolder(folder / "blobs") && !io::IsFolder(folder / "refs"))) {
+    return folder;
+  }
   if (const fs::path ref = folder / "refs" / "main"; io::IsFile(ref)) {
     std::string commit = io::ReadSmallFile(ref, 1024);
     commit.erase(commit.find_last_not_of(" \r\n") + 1);
