@@ -193,7 +193,7 @@ int Run(int argc, char** argv) {
           "  tensorhaul convert step-1000 hf --select model --dtype bf16 --config-from base\n"
           "  tensorhaul convert model model-fp8 --quantize fp8 --keep '*.layers.0.*'\n"
           "  tensorhaul convert run.pt run-dcp --to dcp --rename 'module.*=*'\n"
-          "  tensorhaul convert model head.safetensors --include 'lm_head.*' --dtype f32",
+          "  tensorhaul convert model norms.safetensors --include '*norm.weight' --dtype f32",
           RunConvert),
       arguments);
 

@@ -77,6 +77,7 @@ void BindCheckpoint(nb::module_& module) {
                   "source"_a, "dequantize"_a, Released())
       .def("as_stored", &Checkpoint::AsStored, Released())
       .def_prop_ro("path", &Checkpoint::path)
+      .def_prop_ro("config_path", &internal::ConfigPathOf)
       .def_prop_ro("format", &Checkpoint::format)
       .def_prop_ro("metadata", &Checkpoint::metadata)
       .def_prop_ro("warnings", &Checkpoint::warnings)

@@ -43,6 +43,11 @@ void BindDType(nb::class_<ConvertOptions>& options, const char* name) {
 }  // namespace
 
 void BindWrite(nb::module_& module) {
+  nb::enum_<Format>(module, "Format")
+      .value("SAFETENSORS", Format::kSafetensors)
+      .value("TORCH", Format::kTorch)
+      .value("DCP", Format::kDcp);
+
   nb::class_<WriteResult>(module, "WriteResult")
       .def_ro("tensors", &WriteResult::tensors)
       .def_ro("bytes", &WriteResult::bytes)
@@ -91,9 +96,9 @@ void BindWrite(nb::module_& module) {
       },
       "source"_a, "destination"_a, "options"_a, "threads"_a.none(), "max_memory"_a, Released());
   module.def(
-      "saves_only_tensors",
+      "format_to_save",
       [](const Path& path, const std::optional<std::string>& format) {
-        return FormatToSave(path, {OptionalFormat(format)}) == Format::kSafetensors;
+        return FormatToSave(path, {OptionalFormat(format)});
       },
       "path"_a, "format"_a.none(), Released());
   module.def("save", SaveArrays, "tree"_a.none(), "tensors"_a, "path"_a, "format"_a.none(),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 from . import _core, _frameworks, _indexing
 from ._arguments import BlockSize, DTypeLike, Path, checked_path, dtype_name, source_options
@@ -100,6 +100,15 @@ class LazyTensor:
         fill(self._checkpoint, [Read(self.name, out, ranges)], self._threads, fresh=True)
         return out
 
+    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+        # NumPy would otherwise make an array of one object.
+        raise WrongTypeError(f"lazy tensor {self.name!r} is not an array; read() it")
+
+    def __reduce__(self) -> NoReturn:
+        raise WrongTypeError(
+            f"lazy tensor {self.name!r} cannot be saved or pickled; read() it, or use convert"
+        )
+
     def __repr__(self) -> str:
         scheme = f", from {self.scheme}" if self.scheme else ""
         return f"<LazyTensor {self.name!r}: {self._info.dtype} {self._info.shape}{scheme}>"
@@ -152,6 +161,9 @@ class Checkpoint(Mapping[str, LazyTensor]):
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def __reduce__(self) -> NoReturn:
+        raise WrongTypeError(f"{self._path}: an open checkpoint cannot be pickled; pass its path")
 
     def __repr__(self) -> str:
         state = "closed" if self._open is None else f"{len(self)} tensors"

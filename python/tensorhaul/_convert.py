@@ -16,7 +16,7 @@ from ._arguments import (
     dtype_name,
     source_options,
 )
-from ._errors import warn
+from ._errors import WrongTypeError, warn
 
 
 @dataclass(frozen=True)
@@ -32,7 +32,10 @@ class ConvertResult:
 def _patterns(patterns: str | Iterable[str] | None) -> list[str]:
     if isinstance(patterns, Mapping):
         return [f"{old}={new}" for old, new in patterns.items()]
-    return [patterns] if isinstance(patterns, str) else list(patterns or ())
+    listed = [patterns] if isinstance(patterns, str) else list(patterns or ())
+    if not all(isinstance(pattern, str) for pattern in listed):
+        raise WrongTypeError(f"patterns and rules are strings, unlike {listed!r}")
+    return listed
 
 
 def convert(

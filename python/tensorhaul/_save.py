@@ -12,6 +12,11 @@ from ._opaque import Opaque
 from ._values import describe_tree
 
 
+def _state_of(value: Any) -> Any:
+    stateful = not isinstance(value, Opaque | type) and callable(getattr(value, "state_dict", None))
+    return value.state_dict() if stateful else value
+
+
 def save(
     tree: Any,
     path: Path,
@@ -25,15 +30,19 @@ def save(
 
     `format` is "safetensors", "torch" or "dcp", and by default follows the path: a ".safetensors"
     file, a ".pt", ".pth", ".bin" or ".pkl" file of torch.save, or else a Hugging Face folder.
-    safetensors holds only tensors; the others hold any value that can be pickled.
+    safetensors holds only tensors; the others hold any value that can be pickled. A module or
+    optimizer in a dict is pickled whole for "torch", as by torch.save, and else counts as its
+    state, as for dcp.save.
     """
     path = checked_path(path, "the second argument, the path,")
-    if not isinstance(tree, Opaque) and hasattr(tree, "state_dict"):
-        tree = tree.state_dict()
+    chosen = _core.format_to_save(path, format)
+    tree = _state_of(tree)
+    if chosen is not _core.Format.TORCH and type(tree) is dict:
+        tree = {key: _state_of(value) for key, value in tree.items()}
     metadata = dict(metadata or {})
     if not all(isinstance(text, str) for item in metadata.items() for text in item):
         raise WrongTypeError(f"metadata maps strings to strings, unlike {metadata!r}")
-    only_tensors = _core.saves_only_tensors(path, format)
+    only_tensors = chosen is _core.Format.SAFETENSORS
     described, leaves = describe_tree(tree, arrays_are_tensors=only_tensors)
     tensors = [
         (str(number), *_frameworks.of(leaf, name).readable(leaf, name))

@@ -40,10 +40,10 @@ class _Weight(LazyTensor):
 
 def _config_folder(path: Path) -> pathlib.Path:
     given = pathlib.Path(path)
-    for folder in (given / "huggingface", given) if given.is_dir() else (given.parent,):
-        if (folder / "config.json").is_file():
-            return folder
-    raise NotFoundError(f"{path}: there is no config.json with it; pass config=")
+    folder = given.parent if given.is_file() else given
+    if not (folder / "config.json").is_file():
+        raise NotFoundError(f"{path}: there is no config.json with it; pass config=")
+    return folder
 
 
 def _without_quantization(config: Any) -> Any:
@@ -101,7 +101,7 @@ def from_pretrained(
     if isinstance(config, transformers.PreTrainedConfig):
         config = copy.deepcopy(config)
     else:
-        folder = _config_folder(path if config is None else config)
+        folder = _config_folder((checkpoint.config_path or path) if config is None else config)
         # Keywords that are settings of the config change it, as in transformers.
         own = {key: kwargs.pop(key) for key in _LOADER_KEYWORDS if key in kwargs}
         config, kwargs = transformers.AutoConfig.from_pretrained(

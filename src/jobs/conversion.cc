@@ -253,8 +253,9 @@ Contents Conversion::MakeContents() {
   if (with_config) {
     AddSideFiles(contents);
   } else if (borrowed || (format == Format::kTorch && !catalog.config.is_null())) {
-    warnings_.push_back(Printable(catalog.config_path) +
-                        ": one file cannot hold this, nor the side files");
+    warnings_.push_back(
+        Printable(catalog.config_path) +
+        ": one file cannot hold this config or the side files, so they are left out");
   }
   // A Hugging Face folder in safetensors is as transformers expects it already.
   if (format == Format::kSafetensors && (borrowed || catalog.format != "safetensors")) {

@@ -18,9 +18,10 @@ double Largest(const DiffResult& result, double TensorDiff::* error) {
 std::string ToText(const DiffResult& result) {
   std::string text;
   for (const std::string& warning : result.warnings) text += "warning: " + warning + "\n";
-  for (const std::string& name : result.only_in_a) text += "only in A: " + Printable(name) + "\n";
-  for (const std::string& name : result.only_in_b) text += "only in B: " + Printable(name) + "\n";
-  for (const TensorDiff& diff : result.changed) {
+  // What matters comes last, where a terminal leaves it in view.
+  std::vector<TensorDiff> changed = result.changed;
+  std::ranges::stable_sort(changed, {}, &TensorDiff::differs);
+  for (const TensorDiff& diff : changed) {
     text += fmt::format("{}: {}:", diff.differs ? "differs" : "within tolerance",
                         Printable(diff.a.name));
     if (diff.a.dtype != diff.b.dtype) {
@@ -39,6 +40,8 @@ std::string ToText(const DiffResult& result) {
                       diff.elements_beyond_tolerance, ElementCount(diff.a.shape));
     }
   }
+  for (const std::string& name : result.only_in_a) text += "only in A: " + Printable(name) + "\n";
+  for (const std::string& name : result.only_in_b) text += "only in B: " + Printable(name) + "\n";
   if (result.same()) {
     return text + fmt::format("all {} tensors are {}\n", result.common_tensors,
                               result.changed.empty() ? "the same" : "within the tolerance");

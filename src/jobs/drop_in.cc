@@ -35,4 +35,8 @@ Checkpoint OpenLikeTorchReader(const std::filesystem::path& path, const OpenOpti
   }
 }
 
+std::string ConfigPathOf(const Checkpoint& checkpoint) {
+  return checkpoint.state().source->catalog.config_path;
+}
+
 }  // namespace tensorhaul::internal

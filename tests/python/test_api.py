@@ -11,10 +11,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 from safetensors.torch import load_file, save_file
 
 import tensorhaul
-from support import assert_same_bits, assert_same_tensors, bytes_read
+from support import assert_same_bits, assert_same_tensors, bytes_read, cli
 from tensorhaul import Replicate, Shard, Sharding, StridedShard
 
 GRID = torch.arange(64.0).view(8, 8)
@@ -210,3 +211,19 @@ tensorhaul.load_into(arrays, {str(path)!r})
 print(arrays["grid"][7, 7], "torch" in sys.modules)
 """
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "63 False\n"
+
+
+def test_modules_in_a_dict_are_saved_as_torchs_dcp_saves_them(tmp_path):
+    model = torch.nn.Linear(2, 3)
+    optimizer = torch.optim.Adam(model.parameters())
+    model(torch.ones(2)).sum().backward()
+    optimizer.step()
+    state = {"model": model, "optim": optimizer}
+    with pytest.warns(UserWarning, match="become strings"):
+        tensorhaul.save(state, tmp_path / "ours", "dcp")
+    dcp.save(state, checkpoint_id=tmp_path / "theirs")
+    assert "the same" in cli("diff", tmp_path / "ours", tmp_path / "theirs").stdout
+    assert tensorhaul.load_into(state, tmp_path / "ours") == ([], [])
+    tensorhaul.save({"model": model}, tmp_path / "m.safetensors")
+    expected = {"model.weight": model.weight, "model.bias": model.bias}
+    assert_same_tensors(load_file(tmp_path / "m.safetensors"), expected)

@@ -5,9 +5,11 @@ import inspect
 import io
 import pickle
 import pkgutil
+import shutil
 import subprocess
 import sys
 
+import numpy as np
 import pytest
 import torch
 
@@ -106,6 +108,10 @@ def test_pickles_name_no_private_module():
         (lambda: tensorhaul.convert(SAMPLE, ""), ValueError, "dst cannot be ''"),
         (lambda: tensorhaul.open(f"{SAMPLE}\0x"), ValueError, "cannot be"),
         (lambda: tensorhaul.load_into({}, SAMPLE, dequantize="f16"), TypeError, "True or False"),
+        (lambda: tensorhaul.save(tensorhaul.open(SAMPLE), "x.pt"), TypeError, "use convert"),
+        (lambda: pickle.dumps(tensorhaul.open(SAMPLE)), TypeError, "pass its path"),
+        (lambda: np.asarray(tensorhaul.open(SAMPLE)["lm_head.weight"]), TypeError, "read"),
+        (lambda: tensorhaul.convert(SAMPLE, "x", rename=[("a", "b")]), TypeError, "are strings"),
         (lambda: tensorhaul.load(SAMPLE, "float4_e2m1fn_x2"), ValueError, "floating tensors"),
     ],
 )
@@ -113,3 +119,11 @@ def test_misuse_gets_one_of_our_errors(call, error, words):
     with pytest.raises(error, match=words) as raised:
         call()
     assert isinstance(raised.value, tensorhaul.Error)
+
+
+def test_transformers_gets_the_config_that_the_core_found(tmp_path):
+    model = tmp_path / "models--org--name"
+    (model / "blobs").mkdir(parents=True)
+    shutil.copytree(SAMPLE, model / "snapshots/abc123")
+    loaded = tensorhaul.transformers.from_pretrained(model)
+    assert torch.equal(loaded.lm_head.weight, tensorhaul.load(SAMPLE)["lm_head.weight"])

@@ -157,6 +157,14 @@ def test_diff_reports_each_kind_of_difference(tmp_path):
     cli("diff", tmp_path / "a.pt", tmp_path / "nowhere", status=2)
 
 
+def test_diff_ends_with_what_differs(tmp_path):
+    torch.save({"a": V, "b": V, "gone": V}, tmp_path / "a.pt")
+    torch.save({"a": V + 2, "b": V + 0.5}, tmp_path / "b.pt")
+    lines = cli("diff", tmp_path / "a.pt", tmp_path / "b.pt", "--atol", 1, status=1).stdout
+    starts = [line.split(": ")[:2] for line in lines.splitlines()[:-1]]
+    assert starts == [["within tolerance", "b"], ["differs", "a"], ["only in A", "gone"]]
+
+
 def test_diff_tolerances(tmp_path):
     values = torch.rand(700, 900) + 1
     torch.save({"w": values}, tmp_path / "a.pt")
