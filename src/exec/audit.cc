@@ -70,12 +70,7 @@ void Audit::Expect(const plan::Plan& plan) {
 }
 
 void Audit::Expect(const views::LogicalTensor& whole) {
-  plan::Plan plan;
-  // The blocks are only counted, so they all point at one place.
-  std::byte nowhere{};
-  plan::AddRead(plan, whole, SelectAll(whole.shape),
-                {&nowhere, whole.dtype, whole.shape, Dims(whole.shape.size(), 0)});
-  Expect(plan);
+  Expect(plan::PlanWithoutDestination(whole, Box::Whole(whole.shape)));
 }
 
 void Audit::Require(const formats::StoredTensor& tensor) {
@@ -84,6 +79,12 @@ void Audit::Require(const formats::StoredTensor& tensor) {
     if (Account* account = Open(chunk, tensor.name))
       account->whole_chunk_bytes = chunk.record->size;
   }
+}
+
+int64_t Audit::file_bytes() const {
+  int64_t bytes = 0;
+  for (const io::Source* source : sources_) bytes += source->size();
+  return bytes;
 }
 
 void Audit::Saw(const formats::Chunk& chunk, int64_t offset, std::span<const std::byte> bytes) {

@@ -24,6 +24,9 @@ class Audit {
   // Checks this tensor's records however little of them is read.
   void Require(const formats::StoredTensor& tensor);
 
+  // The size of the files that were announced.
+  int64_t file_bytes() const;
+
   // Notes bytes that were just read from a chunk's source. Any thread may call it.
   void Saw(const formats::Chunk& chunk, int64_t offset, std::span<const std::byte> bytes);
 

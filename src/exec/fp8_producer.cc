@@ -56,6 +56,12 @@ class BlockFp8Producer final : public Producer {
     return tasks;
   }
 
+  plan::Extents ExtentsOf(int64_t task) const override {
+    plan::Extents extents;
+    plan::AddExtents(extents, tensor_, plan::GridCell(tensor_.shape, band_, task));
+    return extents;
+  }
+
   void Produce(int64_t task, Worker& worker, Audit& audit, const Emit& emit) override {
     const Box band = plan::GridCell(tensor_.shape, band_, task);
     const int64_t rows = band.shape.end()[-2];

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cfenv>
+#include <condition_variable>
 #include <mutex>
 #include <system_error>
 
@@ -16,6 +17,9 @@ constexpr int64_t kMinMemory = 4'000'000;
 constexpr int64_t kTileMemory = 3'000'000;  // What a worker's tile buffers can add up to.
 constexpr int64_t kBytesWorthAThread = int64_t{512} << 10;
 constexpr int kMostDefaultThreads = 16;
+// Each maps a huge page of the file for a moment, which counts as resident memory.
+constexpr int64_t kReadsInFlight = 8;
+constexpr int64_t kMemoryPerRead = 16'000'000;
 constexpr int kMostThreads = 1024;
 constexpr std::chrono::milliseconds kReportEvery(50);
 
@@ -40,6 +44,43 @@ class DefaultFloatEnvironment {
   std::fenv_t saved_{};
 };
 
+// Lends workers to threads, of which there may be more.
+class WorkerPool {
+ public:
+  explicit WorkerPool(std::vector<Worker>& workers) {
+    for (Worker& worker : workers) idle_.push_back(&worker);
+  }
+
+  // Holds a worker while it lives.
+  class Loan {
+   public:
+    explicit Loan(WorkerPool& pool) : pool_(pool) {
+      std::unique_lock lock(pool.mutex_);
+      pool.returned_.wait(lock, [&] { return !pool.idle_.empty(); });
+      worker_ = pool.idle_.back();
+      pool.idle_.pop_back();
+    }
+    Loan(const Loan&) = delete;
+    Loan& operator=(const Loan&) = delete;
+    ~Loan() {
+      const std::scoped_lock lock(pool_.mutex_);
+      pool_.idle_.push_back(worker_);
+      pool_.returned_.notify_one();
+    }
+
+    Worker& worker() const { return *worker_; }
+
+   private:
+    WorkerPool& pool_;
+    Worker* worker_;
+  };
+
+ private:
+  std::mutex mutex_;
+  std::condition_variable returned_;
+  std::vector<Worker*> idle_;
+};
+
 }  // namespace
 
 Job::Job(const JobOptions& options, int64_t total_bytes)
@@ -59,31 +100,42 @@ Job::Job(const JobOptions& options, int64_t total_bytes)
   slab_budget_ = (options.max_memory / threads) - kTileMemory;
 }
 
-void Job::ParallelFor(int64_t count, const std::function<void(int64_t, Worker&)>& task) {
+void Job::ParallelFor(int64_t count, const std::function<void(int64_t, Worker&)>& task,
+                      const Prefetch& prefetch) {
   std::atomic<int64_t> next = 0;
   std::exception_ptr failure;
-  const auto work = [&](Worker& worker) {
+  WorkerPool pool(workers_);
+  std::vector<std::jthread> helpers;
+  std::function<void(bool)> work;
+  int64_t started = 1;
+  const auto start_threads = [&](int64_t wanted) {
+    try {
+      for (; started < std::min(wanted, count); ++started) helpers.emplace_back(work, false);
+    } catch (const std::system_error&) {
+      started = count;  // The process is out of threads; those that did start do the work.
+    }
+  };
+  work = [&](bool is_caller) {
     const DefaultFloatEnvironment environment;
     try {
+      if (is_caller) start_threads(threads());
       for (int64_t index = next++; index < count; index = next++) {
         Poll();
-        task(index, worker);
+        if (prefetch.fetch && (cold_ || prefetch.is_cold(index))) {
+          cold_ = true;
+          if (is_caller)
+            start_threads(std::min(kReadsInFlight, options_.max_memory / kMemoryPerRead));
+          prefetch.fetch(index);
+        }
+        const WorkerPool::Loan loan(pool);
+        task(index, loan.worker());
       }
     } catch (...) {
       if (!stopping_.exchange(true)) failure = std::current_exception();
     }
   };
-  {
-    std::vector<std::jthread> helpers;
-    try {
-      for (int64_t i = 1; i < std::min<int64_t>(threads(), count); ++i) {
-        helpers.emplace_back(work, std::ref(workers_[i]));
-      }
-    } catch (const std::system_error&) {  // NOLINT(bugprone-empty-catch)
-      // The process is out of threads; those that did start do the work.
-    }
-    work(workers_[0]);
-  }
+  work(true);
+  helpers.clear();
   stopping_ = false;
   if (failure) std::rethrow_exception(failure);
 }

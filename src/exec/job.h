@@ -22,6 +22,12 @@ struct Worker {
   Scratch slab;  // For the caller of a read; at most Job::slab_budget() bytes.
 };
 
+// How to bring in what a task will read, ahead of running it. Any thread may call these.
+struct Prefetch {
+  std::function<bool(int64_t task)> is_cold{};
+  std::function<void(int64_t task)> fetch{};
+};
+
 // The threads, budget, progress and cancellation of one call. Threads live only inside
 // ParallelFor, so a process may fork at any other time and go on using the library.
 class Job {
@@ -31,7 +37,10 @@ class Job {
 
   // Runs task(0) ... task(count - 1), starting them in order, in the default floating-point
   // environment. The first exception stops the rest, and is rethrown once all threads have ended.
-  void ParallelFor(int64_t count, const std::function<void(int64_t, Worker&)>& task);
+  // Once a task is cold, each is fetched first, and more threads join to keep the disk busy; still
+  // no more than threads() tasks run at once.
+  void ParallelFor(int64_t count, const std::function<void(int64_t, Worker&)>& task,
+                   const Prefetch& prefetch = {});
 
   void AddProgress(int64_t bytes) { done_bytes_.fetch_add(bytes, std::memory_order_relaxed); }
 
@@ -54,6 +63,7 @@ class Job {
   std::chrono::steady_clock::time_point last_report_ = std::chrono::steady_clock::now();
   std::atomic<int64_t> done_bytes_ = 0;
   std::atomic<bool> stopping_ = false;
+  std::atomic<bool> cold_ = false;
 };
 
 }  // namespace tensorhaul::exec

@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "exec/decoder.h"
+#include "exec/prefetch.h"
 #include "kernels/kernels.h"
 
 namespace tensorhaul::exec {
@@ -11,6 +12,7 @@ namespace {
 
 // Above this, a job's output would not stay in the cache anyway.
 constexpr int64_t kStreamingBytes = int64_t{8} << 20;
+constexpr int64_t kPrefetchBytes = int64_t{1} << 20;
 // A thread takes this much at a time, so that two rarely fault on the same huge page.
 constexpr int64_t kTaskBytes = int64_t{8} << 20;
 
@@ -25,8 +27,51 @@ void RunTiles(const plan::Block& block, int64_t first, int64_t end, const TileCo
                 fmt::format("{} (reading tensor {})", error.what(), Quoted(*block.name)),
                 error.system_error());
   }
-  if (context.stream) kernels::BestKernels().fence();
 }
+
+// Cuts a plan's tiles, in order, into tasks of about equal output. Small tensors share a task.
+class Tasks {
+ public:
+  Tasks(const plan::Plan& plan, int64_t task_bytes) : plan_(plan) {
+    int64_t room = 0;
+    for (size_t b = 0; b < plan.size(); ++b) {
+      const int64_t count = plan[b].TileCount();
+      const int64_t tile_bytes = CeilDiv(plan[b].destination_bytes(), count);
+      for (int64_t tile = 0; tile < count;) {
+        if (room <= 0) {
+          starts_.push_back({b, tile});
+          room = std::max<int64_t>(task_bytes, 1);
+        }
+        const int64_t taken = std::min(count - tile, CeilDiv(room, tile_bytes));
+        tile += taken;
+        room -= taken * tile_bytes;
+      }
+    }
+    starts_.push_back({plan.size(), 0});
+  }
+
+  int64_t count() const { return std::ssize(starts_) - 1; }
+
+  // Calls visit(block, first tile, end) for each block of a task.
+  template <typename Visit>
+  void ForEachBlock(int64_t task, const Visit& visit) const {
+    const Start end = starts_[task + 1];
+    for (Start at = starts_[task]; at < end; at = {at.block + 1, 0}) {
+      const plan::Block& block = plan_[at.block];
+      visit(block, at.tile, at.block == end.block ? end.tile : block.TileCount());
+    }
+  }
+
+ private:
+  struct Start {
+    size_t block;
+    int64_t tile;
+    auto operator<=>(const Start&) const = default;
+  };
+
+  const plan::Plan& plan_;
+  std::vector<Start> starts_;
+};
 
 // Where the bytes that a plan would copy already lie in order, or null.
 const std::byte* FindInMemory(const plan::Plan& plan) {
@@ -48,23 +93,26 @@ void RunPlan(plan::Plan plan, bool check_records, const JobOptions& options) {
   Audit audit(check_records);
   audit.Expect(plan);
 
-  const int64_t task_bytes = std::min(kTaskBytes, total / job.threads() / 4);
-  const auto tiles_per_task = [&](const plan::Block& block) {
-    const int64_t tile_bytes = ElementCount(block.tile) * ElementSize(block.destination_dtype);
-    return std::max<int64_t>(task_bytes / tile_bytes, 1);
+  const Tasks tasks(plan, std::min(kTaskBytes, total / job.threads() / 4));
+  const bool stream = total >= kStreamingBytes;
+  const auto run = [&](int64_t task, Worker& worker) {
+    tasks.ForEachBlock(task, [&](const plan::Block& block, int64_t first, int64_t end) {
+      RunTiles(block, first, end, {worker, audit, stream});
+      job.AddProgress(block.destination_bytes() / block.TileCount() * (end - first));
+    });
+    if (stream) kernels::BestKernels().fence();
   };
-  std::vector<int64_t> first_task = {0};
-  for (const plan::Block& block : plan) {
-    first_task.push_back(first_task.back() + CeilDiv(block.TileCount(), tiles_per_task(block)));
-  }
-  job.ParallelFor(first_task.back(), [&](int64_t task, Worker& worker) {
-    const size_t b = std::ranges::upper_bound(first_task, task) - first_task.begin() - 1;
-    const plan::Block& block = plan[b];
-    const int64_t first = (task - first_task[b]) * tiles_per_task(block);
-    const int64_t end = std::min(first + tiles_per_task(block), block.TileCount());
-    RunTiles(block, first, end, {worker, audit, total >= kStreamingBytes});
-    job.AddProgress(block.destination_bytes() / block.TileCount() * (end - first));
-  });
+  const auto extents_of = [&](int64_t task) {
+    plan::Extents extents;
+    tasks.ForEachBlock(task, [&](const plan::Block& block, int64_t first, int64_t end) {
+      plan::AddExtents(extents, block, first, end);
+    });
+    return extents;
+  };
+  job.ParallelFor(tasks.count(), run,
+                  total < kPrefetchBytes
+                      ? Prefetch()
+                      : PrefetchExtents(extents_of, total >= audit.file_bytes() / 2));
   audit.Finish(job);
 }
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "exec/prefetch.h"
 #include "exec/reader.h"
 #include "plan/tiling.h"
 
@@ -28,9 +29,18 @@ void Scan(std::span<const Readings> groups, Audit& audit, const JobOptions& opti
     slabs.emplace_back(groups[g][0].tensor->shape, bytes / widths[g]);
     first_task.push_back(first_task.back() + slabs.back().count());
   }
-  job.ParallelFor(first_task.back(), [&](int64_t task, Worker& worker) {
+  const auto locate = [&](int64_t task) {
     const size_t g = std::ranges::upper_bound(first_task, task) - first_task.begin() - 1;
-    const Box slab = slabs[g].At(task - first_task[g]);
+    return std::pair(g, slabs[g].At(task - first_task[g]));
+  };
+  const auto extents_of = [&](int64_t task) {
+    const auto [g, slab] = locate(task);
+    plan::Extents extents;
+    for (const Reading& reading : groups[g]) plan::AddExtents(extents, *reading.tensor, slab);
+    return extents;
+  };
+  const auto run = [&](int64_t task, Worker& worker) {
+    const auto [g, slab] = locate(task);
     const int64_t count = ElementCount(slab.shape);
     std::byte* buffer = worker.slab.Get((count * widths[g]) + (kLine * std::ssize(groups[g])));
     std::vector<std::span<const std::byte>> runs;
@@ -40,7 +50,8 @@ void Scan(std::span<const Readings> groups, Audit& audit, const JobOptions& opti
     }
     visit(g, runs);
     job.AddProgress(count * widths[g]);
-  });
+  };
+  job.ParallelFor(first_task.back(), run, PrefetchExtents(extents_of, true));
   audit.Finish(job);
 }
 

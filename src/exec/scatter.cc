@@ -85,29 +85,27 @@ void Scatter(const Producers& producers, const std::vector<std::vector<Share>>& 
   for (const formats::TensorSpec& spec : specs) total += spec.size_bytes;
   Job job(options, total);
   Audit audit(check_records);
-  std::vector<int64_t> first_task = {0};
+  std::vector<size_t> all;
   std::vector<size_t> first_output = {0};
   for (const auto& producer : producers) {
     producer->Announce(audit);
-    // The other half is for gathering.
-    first_task.push_back(first_task.back() + producer->Divide(job.slab_budget() / 2));
+    all.push_back(all.size());
     first_output.push_back(first_output.back() + producer->specs().size());
   }
-  job.ParallelFor(first_task.back(), [&](int64_t task, Worker& worker) {
-    const size_t p = std::ranges::upper_bound(first_task, task) - first_task.begin() - 1;
+  const auto emit = [&](size_t producer, size_t output, int64_t offset,
+                        std::span<const std::byte> bytes) {
+    output += first_output[producer];
     Scratch gathered;
-    const auto emit = [&](size_t output, int64_t offset, std::span<const std::byte> bytes) {
-      output += first_output[p];
-      for (const Share& share : shares[output]) {
-        const auto [picked, at] =
-            Picker(specs[output], share.selection).Pick(offset, bytes, gathered);
-        if (picked.empty()) continue;
-        for (const auto& [file, start] : share.places) file->WriteAt(start + at, picked);
-      }
-      job.AddProgress(std::ssize(bytes));
-    };
-    producers[p]->Produce(task - first_task[p], worker, audit, emit);
-  });
+    for (const Share& share : shares[output]) {
+      const auto [picked, at] =
+          Picker(specs[output], share.selection).Pick(offset, bytes, gathered);
+      if (picked.empty()) continue;
+      for (const auto& [file, start] : share.places) file->WriteAt(start + at, picked);
+    }
+    job.AddProgress(std::ssize(bytes));
+  };
+  // The other half of the budget is for gathering.
+  RunProducers(producers, all, job.slab_budget() / 2, job, audit, emit);
   audit.Finish(job);
 }
 

@@ -5,6 +5,7 @@
 
 #include "base/crc.h"
 #include "base/fail.h"
+#include "exec/prefetch.h"
 #include "exec/reader.h"
 #include "plan/tiling.h"
 
@@ -26,6 +27,12 @@ class TensorProducer final : public Producer {
   int64_t Divide(int64_t budget) override {
     slabs_.emplace(tensor_.shape, plan::GoodSlabBytes(tensor_, budget) / ElementSize(dtype_));
     return slabs_->count();
+  }
+
+  plan::Extents ExtentsOf(int64_t task) const override {
+    plan::Extents extents;
+    plan::AddExtents(extents, tensor_, slabs_->At(task));
+    return extents;
   }
 
   void Produce(int64_t task, Worker& worker, Audit& audit, const Emit& emit) override {
@@ -90,28 +97,23 @@ class LayoutWriter {
     std::unordered_multimap<size_t, size_t> slots_of_output;
     std::unordered_set<size_t> seen;
     std::vector<size_t> order;
-    std::vector<int64_t> first_task = {0};
     for (size_t s = 0; s < layout.slots.size(); ++s) {
       slots_of_output.emplace(layout.slots[s].tensor, s);
       const size_t producer = outputs_[layout.slots[s].tensor].producer;
-      if (!seen.insert(producer).second) continue;
-      order.push_back(producer);
-      first_task.push_back(first_task.back() + producers_[producer]->Divide(job.slab_budget()));
+      if (seen.insert(producer).second) order.push_back(producer);
     }
-    job.ParallelFor(first_task.back(), [&](int64_t task, Worker& worker) {
-      const size_t turn = std::ranges::upper_bound(first_task, task) - first_task.begin() - 1;
-      const auto emit = [&](size_t output, int64_t offset, std::span<const std::byte> bytes) {
-        output += first_output_[order[turn]];
-        for (auto [slot, end] = slots_of_output.equal_range(output); slot != end; ++slot) {
-          if (layout.needs_crcs) {
-            crcs[slot->second].Add(bytes, outputs_[output].size - offset - std::ssize(bytes));
-          }
-          file.WriteAt(layout.slots[slot->second].offset + offset, bytes);
-          job.AddProgress(std::ssize(bytes));
+    const auto emit = [&](size_t producer, size_t output, int64_t offset,
+                          std::span<const std::byte> bytes) {
+      output += first_output_[producer];
+      for (auto [slot, end] = slots_of_output.equal_range(output); slot != end; ++slot) {
+        if (layout.needs_crcs) {
+          crcs[slot->second].Add(bytes, outputs_[output].size - offset - std::ssize(bytes));
         }
-      };
-      producers_[order[turn]]->Produce(task - first_task[turn], worker, audit_, emit);
-    });
+        file.WriteAt(layout.slots[slot->second].offset + offset, bytes);
+        job.AddProgress(std::ssize(bytes));
+      }
+    };
+    RunProducers(producers_, order, job.slab_budget(), job, audit_, emit);
   }
 
   const Producers& producers_;
@@ -133,6 +135,28 @@ std::vector<formats::TensorSpec> SpecsOf(const Producers& producers) {
     for (formats::TensorSpec& spec : producer->specs()) specs.push_back(std::move(spec));
   }
   return specs;
+}
+
+void RunProducers(
+    const Producers& producers, std::span<const size_t> chosen, int64_t budget, Job& job,
+    Audit& audit,
+    const std::function<void(size_t, size_t, int64_t, std::span<const std::byte>)>& emit) {
+  std::vector<int64_t> first_task = {0};
+  for (const size_t p : chosen)
+    first_task.push_back(first_task.back() + producers[p]->Divide(budget));
+  const auto locate = [&](int64_t task) {
+    const size_t turn = std::ranges::upper_bound(first_task, task) - first_task.begin() - 1;
+    return std::pair(chosen[turn], task - first_task[turn]);
+  };
+  const auto extents_of = [&](int64_t task) {
+    const auto [p, own_task] = locate(task);
+    return producers[p]->ExtentsOf(own_task);
+  };
+  const auto run = [&](int64_t task, Worker& worker) {
+    const auto [p, own_task] = locate(task);
+    producers[p]->Produce(own_task, worker, audit, std::bind_front(std::cref(emit), p));
+  };
+  job.ParallelFor(first_task.back(), run, PrefetchExtents(extents_of, true));
 }
 
 void WriteLayout(const formats::Layout& layout, const Producers& producers, io::Staging& staging,

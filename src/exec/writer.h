@@ -9,6 +9,7 @@
 #include "exec/job.h"
 #include "formats/layout.h"
 #include "io/staging.h"
+#include "plan/extents.h"
 #include "views/logical.h"
 
 namespace tensorhaul::exec {
@@ -26,6 +27,8 @@ class Producer {
   virtual void Announce(Audit& audit) const = 0;
   // Returns the number of tasks, none of which may hold more than `budget` bytes.
   virtual int64_t Divide(int64_t budget) = 0;
+  // What a task will read, so that it can be fetched ahead.
+  virtual plan::Extents ExtentsOf(int64_t task) const = 0;
   // The tasks together emit each byte of each output once.
   virtual void Produce(int64_t task, Worker& worker, Audit& audit, const Emit& emit) = 0;
 };
@@ -38,6 +41,13 @@ std::unique_ptr<Producer> ProduceTensor(views::LogicalTensor tensor, DType dtype
 
 // All outputs of all producers, in order: what a layout's slots index.
 std::vector<formats::TensorSpec> SpecsOf(const Producers& producers);
+
+// Runs the chosen producers' tasks, in that order, each within `budget` bytes. `emit` is told the
+// producer's position too.
+void RunProducers(
+    const Producers& producers, std::span<const size_t> chosen, int64_t budget, Job& job,
+    Audit& audit,
+    const std::function<void(size_t, size_t, int64_t, std::span<const std::byte>)>& emit);
 
 // Writes, syncs and audits the layout's files. All that is left is to publish them.
 void WriteLayout(const formats::Layout& layout, const Producers& producers, io::Staging& staging,

@@ -7,6 +7,7 @@
 #include <atomic>
 
 #include "base/fail.h"
+#include "io/page_cache.h"
 #include "io/system.h"
 
 namespace tensorhaul::io {
@@ -43,8 +44,8 @@ class FileSource final : public Source {
 
   void ReadAt(int64_t offset, std::span<std::byte> out) const override {
     CheckRange(offset, std::ssize(out));
-    const Descriptor reopened = kept_.valid() ? Descriptor() : Reopen();
-    const int fd = kept_.valid() ? kept_.get() : reopened.get();
+    Descriptor reopened;
+    const int fd = Borrow(reopened);
     while (!out.empty()) {
       const ssize_t got =
           Uninterrupted([&] { return CurrentSystem().Pread(fd, out.data(), out.size(), offset); });
@@ -55,6 +56,16 @@ class FileSource final : public Source {
       out = out.subspan(got);
       offset += got;
     }
+  }
+
+  bool IsCold(int64_t offset) const override {
+    Descriptor reopened;
+    return ReadWaits(Borrow(reopened), offset);
+  }
+
+  void Prefetch(int64_t offset, int64_t length, bool generous) const override {
+    Descriptor reopened;
+    FillPageCache(Borrow(reopened), size(), offset, length, generous);
   }
 
   void CheckUnchanged() const override {
@@ -77,6 +88,13 @@ class FileSource final : public Source {
     Descriptor file = Open();
     CheckSame(file);
     return file;
+  }
+
+  // The kept descriptor, else a new one that `reopened` owns.
+  int Borrow(Descriptor& reopened) const {
+    if (kept_.valid()) return kept_.get();
+    reopened = Reopen();
+    return reopened.get();
   }
 
   struct stat Status(const Descriptor& file) const {

@@ -27,10 +27,10 @@ class Source {
   // Throws if the bytes may have changed since the source was opened.
   virtual void CheckUnchanged() const {}
 
-  // Whether reading the byte at `offset` has to wait for a disk or a network.
+  // Reads the byte at `offset`, and tells whether that had to wait for a disk or a network.
   virtual bool IsCold(int64_t /*offset*/) const { return false; }
-  // Waits until the range is quick to read. Only a hint: ReadAt reports what is wrong. With
-  // `generous`, a megabyte or two on either side may be fetched too, which is faster.
+  // Starts to bring a range into memory. Only a hint: ReadAt reports what is wrong. With
+  // `generous`, a few megabytes around it may be fetched too, which is faster.
   virtual void Prefetch(int64_t /*offset*/, int64_t /*length*/, bool /*generous*/) const {}
 
   // Checks the range before it allocates.

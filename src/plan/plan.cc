@@ -248,6 +248,14 @@ Plan PlanStoredBox(const formats::StoredTensor& tensor, const Box& box, DType dt
   return plan;
 }
 
+Plan PlanWithoutDestination(const views::LogicalTensor& tensor, const Box& box) {
+  static std::byte nowhere{};
+  Plan plan;
+  AddRead(plan, tensor, SelectBox(box),
+          {&nowhere, tensor.dtype, box.shape, Dims(box.shape.size(), 0)});
+  return plan;
+}
+
 void SortByPosition(Plan& plan) {
   if (plan.size() < 2) return;
   std::unordered_map<const io::Source*, size_t> turn;

@@ -49,6 +49,9 @@ void AddRead(Plan& plan, const views::LogicalTensor& tensor, const Selection& se
 // The blocks that copy a box of a stored tensor into row-major memory.
 Plan PlanStoredBox(const formats::StoredTensor& tensor, const Box& box, DType dtype, void* out);
 
+// The blocks of a box, to be counted or located but not run.
+Plan PlanWithoutDestination(const views::LogicalTensor& tensor, const Box& box);
+
 Selection SelectBox(const Box& box);
 
 // Orders the blocks by file and offset.

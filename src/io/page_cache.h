@@ -1,0 +1,15 @@
+#pragma once
+
+#include <cstdint>
+
+namespace tensorhaul::io {
+
+// Reads one byte, and tells whether the thread had to sleep for it. Unlike mincore and RWF_NOWAIT,
+// this works on every file system and for files of other users.
+bool ReadWaits(int fd, int64_t offset);
+
+// Has the kernel read a range of a file into the page cache, and may return before it is there.
+// With `generous`, up to 6 MiB around the range may be read too. Failures are left for the read.
+void FillPageCache(int fd, int64_t file_size, int64_t offset, int64_t length, bool generous);
+
+}  // namespace tensorhaul::io

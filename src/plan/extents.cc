@@ -1,0 +1,72 @@
+#include "plan/extents.h"
+
+#include <algorithm>
+#include <cmath>
+
+namespace tensorhaul::plan {
+namespace {
+
+// A disk delivers this much in about the time that it takes to start another read.
+constexpr int64_t kGapBytes = int64_t{64} << 10;
+// A tile that is spread over more than this is too sparse to be worth fetching whole.
+constexpr int64_t kMostTileBytes = int64_t{16} << 20;
+
+void Append(Extents& extents, const Extent& extent) {
+  if (extent.size > kMostTileBytes || extent.source->memory() != nullptr) return;
+  if (!extents.empty()) {
+    Extent& last = extents.back();
+    const int64_t start = std::min(last.offset, extent.offset);
+    const int64_t size = std::max(last.offset + last.size, extent.offset + extent.size) - start;
+    if (last.source == extent.source && size <= last.size + extent.size + kGapBytes) {
+      last = {last.source, start, size};
+      return;
+    }
+  }
+  extents.push_back(extent);
+}
+
+void AddStored(Extents& extents, const Block& block, const Box& tile) {
+  const int64_t width = ElementSize(block.dtype);
+  Append(extents,
+         {block.chunk->source.get(), block.offset + (Dot(tile.origin, block.strides) * width),
+          StridedExtent(tile.shape, block.strides) * width});
+}
+
+// However they are packed, codes lie in about the order of their values.
+void AddQuantized(Extents& extents, const Block& block, const Box& tile) {
+  const quant::Description& weight = *block.quantized;
+  const formats::StoredTensor& codes = *weight.codes.tensor;
+  if (codes.chunks.size() != 1) return;
+  const formats::Chunk& chunk = codes.chunks[0].Located();
+  if (!IsRowMajor(chunk.box.shape, chunk.strides)) return;
+  int64_t first = 0;
+  int64_t last = 0;
+  for (size_t d = 0; d < weight.shape.size(); ++d) {
+    const int64_t start = block.origin[d] + (tile.origin[d] * block.strides[d]);
+    first = (first * weight.shape[d]) + start;
+    last = (last * weight.shape[d]) + start + ((tile.shape[d] - 1) * block.strides[d]);
+  }
+  const auto byte_of = [&](int64_t element) {
+    return std::llround(static_cast<double>(element) /
+                        static_cast<double>(ElementCount(weight.shape)) *
+                        static_cast<double>(codes.size_bytes()));
+  };
+  const int64_t size = byte_of(last + 1) - byte_of(first);
+  if (size > 0) Append(extents, {chunk.source.get(), chunk.offset + byte_of(first), size});
+}
+
+}  // namespace
+
+void AddExtents(Extents& extents, const Block& block, int64_t first, int64_t end) {
+  for (int64_t i = first; i < end; ++i) {
+    (block.quantized != nullptr ? AddQuantized : AddStored)(extents, block, block.Tile(i));
+  }
+}
+
+void AddExtents(Extents& extents, const views::LogicalTensor& tensor, const Box& box) {
+  for (const Block& block : PlanWithoutDestination(tensor, box)) {
+    AddExtents(extents, block, 0, block.TileCount());
+  }
+}
+
+}  // namespace tensorhaul::plan
