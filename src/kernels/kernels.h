@@ -69,9 +69,9 @@ struct Kernels {
   // Multiplies each group by its scale. Every NaN becomes the same one, since CPUs differ there.
   void (*scale)(float* values, int64_t count, const float* scales, Groups groups);
 
-  // Scaled E4M3 to bfloat16. Each group has a table of its results for codes 0 to 15; the larger
-  // codes differ from those only by a power of two, so the scale must be far from the ends of the
-  // range. Returns false, with `out` unspecified, if a code is NaN.
+  // Scaled E4M3 to bfloat16. Each group has a table of its results for codes 0 to 15, less 16
+  // times the code; the larger codes differ from those only by a power of two, so the scale must be
+  // far from the ends of the range. Returns false, with `out` unspecified, if a code is NaN.
   bool (*expand_e4m3)(const std::byte* codes, int64_t count, const std::byte* tables, Groups groups,
                       std::byte* out, bool stream);
   // Looks up 4-bit codes, low nibble first. Group g uses table `table_ids[g]`, of `width` (2 or 4)

@@ -105,8 +105,7 @@ bool ExpandE4m3(const std::byte* codes, int64_t count, const std::byte* tables, 
         tables + (GroupOf(i, groups) * 2 * kTableEntries) + (code & 7) + (exponent > 0 ? 8 : 0);
     const int base = std::to_integer<int>(entry[0]) | std::to_integer<int>(entry[kTableEntries])
                                                           << 8;
-    const auto value =
-        static_cast<uint16_t>((base ^ ((code & 0x80) << 8)) + (std::max(exponent - 1, 0) << 7));
+    const auto value = static_cast<uint16_t>((base ^ ((code & 0x80) << 8)) + ((code & 0x7F) * 16));
     std::memcpy(out + (2 * i), &value, 2);
   }
   return true;

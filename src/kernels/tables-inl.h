@@ -10,26 +10,25 @@ HWY_INLINE void ExpandLanes(const std::byte* codes, TableVec low_plane, TableVec
                             TableVec& largest, std::byte* out) {
   const TableBytes d;
   const hn::Repartition<uint16_t, TableBytes> d16;
-  const TableVec code = LoadBytes(d, codes);
+  TableVec code = LoadBytes(d, codes);
+#if TENSORHAUL_HAS_AVX2
+  // Interleaving works within each 16 bytes, so the middle quarters change places first.
+  code = TableVec{_mm256_permute4x64_epi64(code.raw, 0xD8)};
+#endif
   const TableVec magnitude = hn::And(code, hn::Set(d, 0x7F));
   largest = hn::Max(largest, magnitude);
   // Subnormal codes are their own entry; the others share entries 8 to 15.
-  const TableVec entry = hn::Min(magnitude, hn::Or(hn::And(code, hn::Set(d, 7)), hn::Set(d, 8)));
-  const TableVec doublings = hn::Sub(magnitude, entry);  // Times 8.
+  TableVec entry = hn::Or(magnitude, hn::Min(magnitude, hn::Set(d, 8)));
+  if constexpr (!HWY_ARCH_X86) entry = hn::And(entry, hn::Set(d, 15));  // x86 ignores the rest.
   const TableVec low = hn::TableLookupBytes(low_plane, entry);
   const TableVec high = hn::Xor(hn::TableLookupBytes(high_plane, entry), hn::Xor(code, magnitude));
   const TableVec zero = hn::Zero(d);
-  auto first = hn::Add(hn::BitCast(d16, hn::InterleaveLower(d, low, high)),
-                       hn::ShiftLeft<4>(hn::BitCast(d16, hn::InterleaveLower(d, doublings, zero))));
-  auto second =
+  const auto first =
+      hn::Add(hn::BitCast(d16, hn::InterleaveLower(d, low, high)),
+              hn::ShiftLeft<4>(hn::BitCast(d16, hn::InterleaveLower(d, magnitude, zero))));
+  const auto second =
       hn::Add(hn::BitCast(d16, hn::InterleaveUpper(d, low, high)),
-              hn::ShiftLeft<4>(hn::BitCast(d16, hn::InterleaveUpper(d, doublings, zero))));
-  if constexpr (kTableLanes == 32) {
-    // Interleaving works within each 16 bytes.
-    const auto lower = hn::ConcatLowerLower(d16, second, first);
-    second = hn::ConcatUpperUpper(d16, second, first);
-    first = lower;
-  }
+              hn::ShiftLeft<4>(hn::BitCast(d16, hn::InterleaveUpper(d, magnitude, zero))));
   if constexpr (kStream) {
     StreamBytes(first, d16, out);
     StreamBytes(second, d16, out + kTableLanes);

@@ -82,12 +82,27 @@ void MakeE4m3Tables(std::span<const float> scales, std::vector<std::byte>& table
   // Within this range no product is subnormal or infinite.
   const auto moderate = [](float s) { return std::abs(s) >= 0x1p-100F && std::abs(s) <= 0x1p100F; };
   tables.resize(std::ranges::all_of(scales, moderate) ? scales.size() * 2 * kTableEntries : 0);
-  Entries smallest_codes;
-  for (int code = 0; code < kTableEntries; ++code) {
-    smallest_codes[code] = static_cast<float>(code) * 0x1p-9F;
-  }
-  for (size_t i = 0; i < scales.size() && !tables.empty(); ++i) {
-    MakeTable(smallest_codes, scales[i], DType::kBF16, &tables[i * 2 * kTableEntries]);
+  constexpr int64_t kBatch = 32;
+  static constexpr auto kSmallestCodes = [] {
+    std::array<float, kBatch * kTableEntries> values{};
+    for (size_t i = 0; i < values.size(); ++i) {
+      values[i] = static_cast<float>(i % kTableEntries) * 0x1p-9F;
+    }
+    return values;
+  }();
+  std::array<uint16_t, kSmallestCodes.size()> results;
+  auto* const bytes = reinterpret_cast<std::byte*>(results.data());
+  for (int64_t i = 0; i < std::ssize(scales) && !tables.empty(); i += kBatch) {
+    const int64_t count = std::min(kBatch, std::ssize(scales) - i);
+    kernels::BestKernels().dequantize(kSmallestCodes.data(), count * kTableEntries,
+                                      {&scales[i], nullptr, {kTableEntries, kTableEntries}},
+                                      DType::kBF16, bytes, false);
+    for (int64_t table = 0; table < count; ++table) {
+      for (int code = 0; code < kTableEntries; ++code) {
+        results[(table * kTableEntries) + code] -= code * 16;
+      }
+    }
+    kernels::BestKernels().split_planes(bytes, count, &tables[i * 2 * kTableEntries]);
   }
 }
 
