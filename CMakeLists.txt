@@ -18,6 +18,10 @@ set(CMAKE_POSITION_INDEPENDENT_CODE ON)
 set(CMAKE_CXX_VISIBILITY_PRESET hidden)
 set(CMAKE_VISIBILITY_INLINES_HIDDEN ON)
 
+if(TENSORHAUL_PYTHON AND NOT TENSORHAUL_CLI)
+  message(FATAL_ERROR "The Python package carries the program, so it needs TENSORHAUL_CLI")
+endif()
+
 include(GNUInstallDirs)
 include(cmake/dependencies.cmake)
 

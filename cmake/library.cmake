@@ -12,7 +12,7 @@ target_link_libraries(tensorhaul PRIVATE ${tensorhaul_dependencies})
 
 set(package_folder ${CMAKE_INSTALL_LIBDIR}/cmake/tensorhaul)
 install(TARGETS tensorhaul EXPORT tensorhaul)
-install(DIRECTORY include/tensorhaul TYPE INCLUDE)
+install(DIRECTORY include/tensorhaul TYPE INCLUDE PATTERN internal EXCLUDE)
 install(EXPORT tensorhaul NAMESPACE tensorhaul:: FILE tensorhaul-config.cmake
   DESTINATION ${package_folder})
 write_basic_package_version_file(tensorhaul-config-version.cmake COMPATIBILITY AnyNewerVersion)

@@ -15,11 +15,20 @@ nanobind_add_stub(_core_stub MODULE _core OUTPUT _core.pyi
 if(SKBUILD)
   install(TARGETS _core DESTINATION tensorhaul)
   install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi DESTINATION tensorhaul)
+  # Inside the package, it finds the wheel's libraries wherever pip puts them.
+  install(TARGETS tensorhaul_cli DESTINATION tensorhaul/_bin)
+  foreach(package libhwy libsimdjson libfmt libcli11 libdeflate libzstd libmsgpack-cxx)
+    install(FILES /usr/share/doc/${package}-dev/copyright OPTIONAL RENAME ${package}
+      DESTINATION ${SKBUILD_METADATA_DIR}/licenses)
+  endforeach()
 else()
   # Makes the package importable from the source tree.
   add_custom_target(python_package ALL COMMENT "Linking the extension into the source tree"
     COMMAND ${CMAKE_COMMAND} -E create_symlink $<TARGET_FILE:_core>
       ${CMAKE_CURRENT_SOURCE_DIR}/tensorhaul/$<TARGET_FILE_NAME:_core>
+    COMMAND ${CMAKE_COMMAND} -E make_directory ${CMAKE_CURRENT_SOURCE_DIR}/tensorhaul/_bin
+    COMMAND ${CMAKE_COMMAND} -E create_symlink $<TARGET_FILE:tensorhaul_cli>
+      ${CMAKE_CURRENT_SOURCE_DIR}/tensorhaul/_bin/tensorhaul
     COMMAND ${CMAKE_COMMAND} -E copy_if_different _core.pyi ${CMAKE_CURRENT_SOURCE_DIR}/tensorhaul)
   add_dependencies(python_package _core_stub)
 endif()

@@ -7,26 +7,15 @@ from __future__ import annotations
 
 import datetime
 import os
-import shutil
 import socket
 import subprocess
 import sys
-import sysconfig
+
+from . import _program
 
 _EXIT_ERROR = 2
 # A rank that has finished waits for the slowest, however long that writes.
 _PATIENCE = datetime.timedelta(days=7)
-
-
-def _program() -> str:
-    schemes = sysconfig.get_default_scheme(), sysconfig.get_preferred_scheme("user")
-    beside = os.path.join(os.path.dirname(os.path.dirname(__file__)), "bin")
-    folders = [beside, *(sysconfig.get_path("scripts", scheme) for scheme in schemes)]
-    found = shutil.which("tensorhaul", path=os.pathsep.join([*folders, *os.get_exec_path()]))
-    if found is None:
-        print("tensorhaul: error: the tensorhaul program is not on PATH", file=sys.stderr)
-        sys.exit(_EXIT_ERROR)
-    return found
 
 
 def _relay(channel: socket.socket, size: int) -> None:
@@ -64,15 +53,14 @@ def _convert_together(command: list[str]) -> int:
     return 0 if status == 0 else _EXIT_ERROR
 
 
-def main(arguments: list[str]) -> int:
-    command = [_program(), *arguments]
+def main() -> int:
     if int(os.environ.get("WORLD_SIZE", "1")) > 1 and "RANK" in os.environ:
-        if arguments[:1] == ["convert"]:
-            return _convert_together(command)
+        if sys.argv[1:2] == ["convert"]:
+            return _convert_together([_program.PATH, *sys.argv[1:]])
         if os.environ["RANK"] != "0":
             return 0
-    os.execv(command[0], command)
+    _program.run()
 
 
 if __name__ == "__main__":
-    sys.exit(main(sys.argv[1:]))
+    sys.exit(main())

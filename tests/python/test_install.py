@@ -1,6 +1,7 @@
 """The ways to install, each used from outside the checkout."""
 
 import os
+import re
 import subprocess
 import sys
 
@@ -10,6 +11,17 @@ from support import ROOT, assert_same_tensors, cli, read_folder
 
 SAMPLE = ROOT / "samples/tiny-fp8"
 WEIGHT = "model.layers.0.mlp.up_proj.weight"
+
+
+@pytest.fixture
+def cached_build(tmp_path, monkeypatch):
+    """Has pip compile as ./dev does, so that ccache knows most of the objects."""
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setenv("CCACHE_BASEDIR", str(tmp_path))
+    monkeypatch.setenv("CXX", "/usr/bin/c++")
+    monkeypatch.setenv("CMAKE_CXX_COMPILER_LAUNCHER", "ccache")
+    monkeypatch.setenv("SKBUILD_BUILD_DIR", "build/pip")
+    monkeypatch.setenv("SKBUILD_CMAKE_DEFINE", "TENSORHAUL_WERROR=ON")
 
 
 def run(*command, cwd):
@@ -25,6 +37,7 @@ def check_output(folder):
 
 
 def check_pip_install(requirement, folder):
+    folder.mkdir()
     run(sys.executable, "-m", "venv", "venv", cwd=folder)
     run("venv/bin/pip", "install", requirement, cwd=folder)
     assert "torch" not in run("venv/bin/pip", "list", cwd=folder)
@@ -32,6 +45,8 @@ def check_pip_install(requirement, folder):
     check_output(folder)
     printed = run("venv/bin/python", ROOT / "examples/read_shard.py", SAMPLE, WEIGHT, cwd=folder)
     assert printed == "rank 1 of 4 holds 64 of 256 rows in bfloat16\n"
+    version = run("venv/bin/python", "-m", "tensorhaul", "--version", cwd=folder)
+    assert version == cli("--version").stdout
     assert list(folder.glob("venv/lib/*/site-packages/tensorhaul/_core.pyi"))
 
 
@@ -47,5 +62,21 @@ def test_a_cmake_project_builds_against_the_installed_library(tmp_path):
 
 @pytest.mark.full
 @pytest.mark.timeout(1800)
-def test_pip_installs_the_git_url(tmp_path):
-    check_pip_install(f"git+{ROOT.as_uri()}", tmp_path)
+def test_pip_installs_the_git_url(tmp_path, cached_build):
+    check_pip_install(f"git+{ROOT.as_uri()}", tmp_path / "git")
+
+
+@pytest.mark.full
+@pytest.mark.timeout(1800)
+def test_pip_installs_the_sdist_and_the_self_contained_wheel(tmp_path, cached_build):
+    run(ROOT / "dev", "dist", tmp_path / "dist", cwd=tmp_path)
+    [sdist], [wheel] = (list(tmp_path.glob(f"dist/*{end}")) for end in (".tar.gz", ".whl"))
+    check_pip_install(sdist, tmp_path / "sdist")
+    check_pip_install(wheel, tmp_path / "wheel")
+
+    [package] = tmp_path.glob("wheel/venv/lib/*/site-packages/tensorhaul")
+    linked = run("ldd", package / "_bin/tensorhaul", *package.glob("*.so"), cwd=tmp_path)
+    found = re.findall(r"(\S+)\.so\S* => (\S+)", linked)
+    outside = {name for name, path in found if not path.startswith(str(tmp_path))}
+    assert "libc" in outside
+    assert outside <= {"libc", "libm", "libstdc++", "libgcc_s", "libz"}
