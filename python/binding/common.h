@@ -44,8 +44,9 @@ auto ViewOf(const AnyArray& array, std::string_view dtype_name) {
 // The options of a job that runs without the GIL, and that Ctrl-C stops.
 JobOptions MakeJob(std::optional<int> threads, std::optional<int64_t> max_memory = {});
 
-// To and from the descriptions of tensorhaul._values.
-nb::object Describe(const Value& value);
+// To and from the descriptions of tensorhaul._values. A tensor without flags or attributes that
+// `made` holds by name stands for itself.
+nb::object Describe(const Value& value, const nb::dict& made);
 Value ValueOf(nb::handle described);
 
 // Each file adds its own part of the module.

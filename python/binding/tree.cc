@@ -39,9 +39,11 @@ std::string TextOf(nb::handle bytes) {
   return {cast.c_str(), cast.size()};
 }
 
-nb::list DescribeAll(const std::vector<Value>& values) {
+nb::object DescribeAll(const std::vector<Value>& values, const nb::dict& made) {
+  // The one empty tuple costs the garbage collector nothing.
+  if (values.empty()) return nb::tuple();
   nb::list described;
-  for (const Value& value : values) described.append(Describe(value));
+  for (const Value& value : values) described.append(Describe(value, made));
   return described;
 }
 
@@ -60,7 +62,7 @@ Value IntegerOf(nb::handle number) {
 
 }  // namespace
 
-nb::object Describe(const Value& value) {
+nb::object Describe(const Value& value, const nb::dict& made) {
   const auto bytes = [&] { return nb::bytes(value.text.data(), value.text.size()); };
   switch (value.kind) {
     case Kind::kNone:
@@ -77,12 +79,18 @@ nb::object Describe(const Value& value) {
       return Decode(value.text);
     case Kind::kBytes:
       return bytes();
+    case Kind::kTensor:
+      if (value.is_parameter || value.requires_grad || !value.attributes.empty()) break;
+      if (PyObject* tensor = PyDict_GetItem(made.ptr(), Decode(value.text).ptr())) {
+        return nb::borrow(tensor);
+      }
+      break;
     default:
       break;
   }
   const auto* kind = std::ranges::find(kNodeKinds, value.kind, [](auto& row) { return row.first; });
-  return nb::make_tuple(kind->second, DescribeAll(value.items), Decode(value.text),
-                        DescribeAll(value.attributes), value.integer, value.is_parameter,
+  return nb::make_tuple(kind->second, DescribeAll(value.items, made), Decode(value.text),
+                        DescribeAll(value.attributes, made), value.integer, value.is_parameter,
                         value.requires_grad);
 }
 
@@ -116,8 +124,11 @@ void BindTree(nb::module_& module) {
       .def_ro("offset", &Alias::offset)
       .def_ro("strides", &Alias::strides);
   module.def(
-      "tree_of", [](const Checkpoint& checkpoint) { return Describe(TreeOf(checkpoint)); },
-      "checkpoint"_a);
+      "tree_of",
+      [](const Checkpoint& checkpoint, const nb::dict& made) {
+        return Describe(TreeOf(checkpoint), made);
+      },
+      "checkpoint"_a, "made"_a);
   module.def("aliases_of", &AliasesOf, "checkpoint"_a, Released());
 }
 

@@ -29,11 +29,19 @@ class Framework(Protocol):
     def check_writable(self, array: Array, name: str) -> str:
         """Raises unless the array can be filled, wherever it lies. Returns its dtype's name."""
 
-    def writable(self, array: Array, name: str) -> Exported:
-        """The array's own memory, which must be on the CPU. Errors name the tensor."""
+    def writable(self, array: Array, name: str, fresh: bool = False) -> Exported:
+        """The array's own memory, which must be on the CPU. Errors name the tensor.
+
+        `fresh` says that it comes straight from `empty`, which saves most checks.
+        """
 
     def readable(self, array: Array, name: str) -> Exported:
         """The array's values, copied only if the core cannot read them where they are."""
+
+
+@cache
+def _torch_dtype_name(dtype: torch.dtype) -> str:
+    return str(dtype).removeprefix("torch.")
 
 
 class Torch:
@@ -64,10 +72,12 @@ class Torch:
             repeats = (size for size, step in zip(array.shape, strides, strict=True) if not step)
             if max(repeats) > 1:
                 raise InvalidArgumentError(f"tensor {name!r} has elements that share memory")
-        return str(array.dtype).removeprefix("torch.")
+        return _torch_dtype_name(array.dtype)
 
-    def writable(self, array: torch.Tensor, name: str) -> Exported:
-        self.check_writable(array, name)
+    def writable(self, array: torch.Tensor, name: str, fresh: bool = False) -> Exported:
+        # Under a mode such as FakeTensorMode, even `empty` gives a subclass.
+        if not fresh or type(array) is not self._torch.Tensor:
+            self.check_writable(array, name)
         return self._export(array)
 
     def readable(self, array: torch.Tensor, name: str) -> Exported:
@@ -89,7 +99,7 @@ class Torch:
         dtype = tensor.dtype
         if dtype not in self._exported:
             tensor = tensor.detach().view(self._integers[dtype.itemsize])
-        return self._to_dlpack(tensor), str(dtype).removeprefix("torch.")
+        return self._to_dlpack(tensor), _torch_dtype_name(dtype)
 
 
 class NumPy:
@@ -119,7 +129,7 @@ class NumPy:
     def check_writable(self, array: Array, name: str) -> str:
         return self.writable(array, name)[1]
 
-    def writable(self, array: Array, name: str) -> Exported:
+    def writable(self, array: Array, name: str, fresh: bool = False) -> Exported:
         if not array.flags.writeable:
             raise InvalidArgumentError(f"the array for tensor {name!r} is read-only")
         if not array.dtype.isnative or any(step % array.itemsize for step in array.strides):
@@ -158,10 +168,10 @@ def named(framework: str) -> Framework:
         raise UnsupportedError("torch is not installed; pass framework='numpy'") from error
 
 
-def _is_instance(value: object, module: str, *names: str) -> bool:
+def _is_instance(value: object, module: str, name: str) -> bool:
     # No object can be of a class whose module was never imported.
     loaded = sys.modules.get(module)
-    return loaded is not None and any(isinstance(value, getattr(loaded, name)) for name in names)
+    return loaded is not None and isinstance(value, getattr(loaded, name))
 
 
 def is_torch(value: object) -> bool:
@@ -209,6 +219,8 @@ def check_writable(array: Array, name: str) -> str:
 
 def of(array: Array, name: str) -> Framework:
     """The framework that an array belongs to. An error names the tensor."""
+    if is_torch(array):
+        return named("torch")
     if not is_array(array):
         raise WrongTypeError(f"{name!r} is a {type(array).__name__}, not a tensor or an array")
-    return named("torch" if is_torch(array) else "numpy")
+    return named("numpy")

@@ -67,23 +67,24 @@ def load(
         raise InvalidArgumentError(f"dtype casts the floating tensors, so it cannot be {cast}")
     checkpoint = open_core(path, source_options(weights, variant, block_size, verify), dequantize)
     aliases = _core.aliases_of(checkpoint)
-    reads = []
+    loaded: dict[str, Array] = {}
+    dtypes: dict[str, Any] = {}
     for info in checkpoint.tensors():
-        if info.name in aliases:
+        if (name := info.name) in aliases:
             continue
         wanted = cast if cast is not None and info.follows_dtype else info.dtype
-        found = framework_dtype(checkpoint, info.name, wanted, arrays)
+        if wanted not in dtypes:
+            dtypes[wanted] = framework_dtype(checkpoint, name, wanted, arrays)
         try:
-            reads.append(Read(info.name, arrays.empty(info.shape, found, device)))
+            loaded[name] = arrays.empty(info.shape, dtypes[wanted], device)
         except (RuntimeError, MemoryError):
             # A sparse tensor can be far too large to allocate; reading none of it names the cause.
-            nothing = arrays.empty([0] * len(info.shape), found)
-            fill(checkpoint, [Read(info.name, nothing, [[] for _ in info.shape])], threads)
+            nothing = arrays.empty([0] * len(info.shape), dtypes[wanted])
+            fill(checkpoint, [Read(name, nothing, [[] for _ in info.shape])], threads)
             raise
-    fill(checkpoint, reads, threads, fresh=True)
-    loaded = {read.name: read.destination for read in reads}
+    fill(checkpoint, ((name, array, None) for name, array in loaded.items()), threads, fresh=True)
     for name, alias in aliases.items():
         loaded[name] = _view(loaded[alias.base], checkpoint.info(name).shape, alias)
     if framework == "numpy":
-        return build_tree(checkpoint, lambda node: loaded[node.text], None)
-    return build_tree(checkpoint, _TorchLeaves(loaded), sys.modules["torch"])
+        return build_tree(checkpoint, lambda node: loaded[node.text], None, loaded)
+    return build_tree(checkpoint, _TorchLeaves(loaded), sys.modules["torch"], loaded)

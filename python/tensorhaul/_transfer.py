@@ -35,7 +35,7 @@ def framework_dtype(
 
 def is_staged(array: Array) -> bool:
     """Whether it lies where the core cannot write."""
-    return _frameworks.is_torch(array) and not array.is_cpu
+    return not getattr(array, "is_cpu", True)
 
 
 def mark_changed(arrays: Iterable[Array]) -> None:
@@ -76,24 +76,31 @@ def _stage(
 
 
 def fill(
-    checkpoint: _core.Checkpoint, reads: Sequence[Read], threads: int | None, fresh: bool = False
+    checkpoint: _core.Checkpoint,
+    reads: Iterable[tuple[str, Array, Ranges | None]],
+    threads: int | None,
+    fresh: bool = False,
 ) -> None:
     """Fills each destination in place. `fresh` says that they are all newly allocated."""
     requests = []
     staged = []
-    for read in reads:
-        name, destination, ranges = read
+    destinations = []
+    frameworks: dict[type, Framework] = {}
+    for name, destination, ranges in reads:
+        destinations.append(destination)
+        if (framework := frameworks.get(type(destination))) is None:
+            framework = frameworks[type(destination)] = _frameworks.of(destination, name)
         if is_staged(destination):
-            staged.append(read)
+            staged.append(Read(name, destination, ranges))
         else:
-            exported = _frameworks.of(destination, name).writable(destination, name)
-            requests.append((name, *exported, ranges))
+            memory, dtype = framework.writable(destination, name, fresh)
+            requests.append((name, memory, dtype, ranges))
     upload = _stage(checkpoint, staged, threads) if staged else None
     checkpoint.read(requests, fresh, threads)
     if upload is not None:
         upload()
     if not fresh:
-        mark_changed(read.destination for read in reads)
+        mark_changed(destinations)
 
 
 def fill_together(

@@ -1,6 +1,7 @@
 """Turns the extension's description of a tree into Python values, and back.
 
-In a description None, bool, int, float, str and bytes stand for themselves. All else is a `Node`.
+In a description None, bool, int, float, str and bytes stand for themselves. All else is a `Node`,
+but for the tensors that `build_tree` was handed.
 """
 
 from __future__ import annotations
@@ -10,7 +11,7 @@ import functools
 import sys
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from . import _core, _frameworks
@@ -27,9 +28,9 @@ class Node(NamedTuple):
     """A `tensorhaul::Value` that is no scalar."""
 
     kind: str
-    items: list[Any]
+    items: Sequence[Any]
     text: str = ""
-    attributes: list[Any] = []  # noqa: RUF012
+    attributes: Sequence[Any] = ()
     levels: int = 0
     is_parameter: bool = False
     requires_grad: bool = False
@@ -93,10 +94,18 @@ class _Builder:
         return made
 
 
-def build_tree(checkpoint: _core.Checkpoint, tensor: Callable[[Node], Any], torch: Any) -> Any:
-    """What was saved. `torch` is the module, or None to leave its types opaque."""
+def build_tree(
+    checkpoint: _core.Checkpoint,
+    tensor: Callable[[Node], Any],
+    torch: Any,
+    made: dict[str, Any] | None = None,
+) -> Any:
+    """What was saved. `torch` is the module, or None to leave its types opaque.
+
+    `made` has tensors by name, which spares `tensor` a call for those that have no flags.
+    """
     try:
-        return _Builder(tensor, torch).build(_core.tree_of(checkpoint))
+        return _Builder(tensor, torch).build(_core.tree_of(checkpoint, made or {}))
     except (TypeError, RecursionError) as error:
         raise CorruptError(f"{checkpoint.path}: its values cannot be rebuilt: {error}") from error
 

@@ -13,8 +13,12 @@ namespace {
 // Above this, a job's output would not stay in the cache anyway.
 constexpr int64_t kStreamingBytes = int64_t{8} << 20;
 constexpr int64_t kPrefetchBytes = int64_t{1} << 20;
-// A thread takes this much at a time, so that two rarely fault on the same huge page.
-constexpr int64_t kTaskBytes = int64_t{8} << 20;
+
+// Several tasks for each thread, but large ones, so that two rarely fault on the same huge page.
+int64_t TaskBytes(int64_t total, int64_t threads) {
+  const int64_t share = CeilDiv(total, threads);
+  return std::min(share, std::clamp(share / 4, int64_t{2} << 20, int64_t{8} << 20));
+}
 
 void RunTiles(const plan::Block& block, int64_t first, int64_t end, const TileContext& context) {
   try {
@@ -93,7 +97,7 @@ void RunPlan(plan::Plan plan, bool check_records, const JobOptions& options) {
   Audit audit(check_records);
   audit.Expect(plan);
 
-  const Tasks tasks(plan, std::min(kTaskBytes, total / job.threads() / 4));
+  const Tasks tasks(plan, TaskBytes(total, job.threads()));
   const bool stream = total >= kStreamingBytes;
   const auto run = [&](int64_t task, Worker& worker) {
     tasks.ForEachBlock(task, [&](const plan::Block& block, int64_t first, int64_t end) {

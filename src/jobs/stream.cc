@@ -5,6 +5,7 @@
 #include <map>
 
 #include "base/fail.h"
+#include "exec/prefetch.h"
 #include "exec/reader.h"
 #include "jobs/view.h"
 #include "plan/request.h"
@@ -59,6 +60,7 @@ struct Stream::State {
   std::map<size_t, Item> items{};  // By first request.
   std::vector<size_t> first_equal{};
   std::vector<Batch> batches{};
+  bool whole = true;  // No request is for a part of a tensor.
 
   void Divide(int64_t batch_bytes) {
     // For each set of receivers, the batch that still takes small pieces.
@@ -100,6 +102,7 @@ Stream::Stream(std::span<const StreamRequest> requests, int64_t batch_bytes)
     if (first == i) state_->items.emplace(i, MakeItem(requests[i]));
     state_->items.at(first).receivers.push_back(requests[i].receiver);
     state_->first_equal.push_back(first);
+    if (requests[i].selection) state_->whole = false;
   }
   state_->Divide(batch_bytes);
 }
@@ -139,12 +142,18 @@ void Stream::Read(size_t batch, std::span<std::byte> buffer, const JobOptions& j
     }
   }
   exec::Job running(job, end);
-  running.ParallelFor(std::ssize(tasks), [&](int64_t i, exec::Worker& worker) {
+  const auto extents_of = [&](int64_t i) {
+    plan::Extents extents;
+    plan::AddExtents(extents, tasks[i].item->tensor, tasks[i].box);
+    return extents;
+  };
+  const auto run = [&](int64_t i, exec::Worker& worker) {
     const auto& [item, box, out] = tasks[i];
     const auto bytes = exec::ReadBox(item->tensor, box, item->dtype, out, worker, state_->audit);
     if (bytes.data() != out) std::ranges::copy(bytes, out);
     running.AddProgress(std::ssize(bytes));
-  });
+  };
+  running.ParallelFor(std::ssize(tasks), run, exec::PrefetchExtents(extents_of, state_->whole));
 }
 
 void Stream::Finish(const JobOptions& job) {

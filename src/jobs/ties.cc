@@ -57,6 +57,26 @@ void AddViews(std::vector<Span>& spans, std::map<std::string, Alias>& aliases) {
   }
 }
 
+// A quick test that spares most checkpoints the search for aliases.
+bool AreApart(std::span<const LogicalTensor> tensors) {
+  std::vector<std::tuple<const io::Source*, int64_t, int64_t>> ranges;
+  ranges.reserve(tensors.size());
+  for (const LogicalTensor& tensor : tensors) {
+    const formats::StoredTensor* stored = PlainStored(tensor);
+    if (stored == nullptr) continue;
+    const formats::Chunk& chunk = stored->chunks[0].Located();
+    if (chunk.source->memory() != nullptr) return false;
+    const int64_t size = StridedExtent(chunk.box.shape, chunk.strides) * ElementSize(stored->dtype);
+    ranges.emplace_back(chunk.source.get(), chunk.offset,
+                        chunk.offset + std::max<int64_t>(size, 1));
+  }
+  std::ranges::sort(ranges);
+  const auto overlap = [](const auto& a, const auto& b) {
+    return std::get<0>(a) == std::get<0>(b) && std::get<1>(b) < std::get<2>(a);
+  };
+  return std::ranges::adjacent_find(ranges, overlap) == ranges.end();
+}
+
 bool SameValues(const LogicalTensor& a, const LogicalTensor& b, const JobOptions& job) {
   if (a.dtype != b.dtype) return false;
   if (const Dims key = TieKey(a); !key.empty() && key == TieKey(b)) return true;
@@ -89,6 +109,7 @@ Dims TieKey(const LogicalTensor& tensor) {
 }
 
 std::map<std::string, Alias> FindAliases(std::span<const LogicalTensor> tensors) {
+  if (AreApart(tensors)) return {};
   std::map<Dims, const LogicalTensor*> firsts;
   std::vector<std::pair<const LogicalTensor*, const LogicalTensor*>> twins;
   std::vector<Span> spans;

@@ -8,7 +8,15 @@ namespace tensorhaul {
 
 Value TreeOf(const Checkpoint& checkpoint) {
   const auto& saved = checkpoint.state().source->catalog.tree;
-  Value tree = saved != nullptr && !checkpoint.state().is_composed ? *saved : Value::Dict();
+  if (saved == nullptr || checkpoint.state().is_composed) {
+    Value flat = Value::Dict();
+    flat.items.reserve(2 * checkpoint.tensors().size());
+    for (const TensorInfo& info : checkpoint.tensors()) {
+      flat.Add(Value::String(info.name), Value::TensorNamed(info.name));
+    }
+    return flat;
+  }
+  Value tree = *saved;
   std::vector<std::string> names;
   for (const TensorInfo& info : checkpoint.tensors()) names.push_back(info.name);
   formats::KeepTensors(tree, names);
