@@ -5,7 +5,6 @@ folder is new, and is removed afterwards.
 """
 
 import os
-import subprocess
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
@@ -31,6 +30,11 @@ class Row:
 
 
 HEADER = "| Work | tensorhaul | Peer | Peer's | Speed ratio |\n|---|--:|---|--:|--:|"
+
+
+def is_wanted(work: str) -> bool:
+    """$ROWS may hold parts of rows' names, with commas between them, to run only those."""
+    return any(part in work for part in os.environ.get("ROWS", "").split(","))
 
 
 def best_seconds(
@@ -81,12 +85,17 @@ def check_equal(actual: Mapping[str, torch.Tensor], expected: Mapping[str, torch
             raise AssertionError(f"{name} differs from the peer's")
 
 
-def peak_memory(*command: str | Path) -> int:
-    """Runs a program, and returns its largest resident size in bytes."""
-    result = subprocess.run(
-        ["/usr/bin/time", "-f", "%M", *command], capture_output=True, text=True, check=True
-    )
-    return int(result.stderr.split()[-1]) * 1024
+def memory_growth(work: Callable[[], object]) -> str:
+    """How far the resident size rises above what it is now."""
+
+    def resident(field: str) -> int:
+        lines = Path("/proc/self/status").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024
+
+    Path("/proc/self/clear_refs").write_text("5")
+    before = resident("VmRSS")
+    work()
+    return f"{(resident('VmHWM') - before) / 2**20:,.0f} MiB"
 
 
 def evict(folder: Path) -> None:

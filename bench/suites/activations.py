@@ -1,31 +1,17 @@
 """The activation store, against torch.cat and torch.save."""
 
 import os
-import re
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
 import torch
 
-from harness import Row, best_seconds, check_equal, versus
+from harness import Row, best_seconds, check_equal, memory_growth, versus
 from tensorhaul import ptq_io
 
 # 16 MiB of bfloat16.
 BATCH_SHAPE = (2, 1024, 4096)
-
-
-def resident(field: str) -> int:
-    found = re.findall(rf"{field}:\s*(\d+) kB", Path("/proc/self/status").read_text())
-    return int(found[0]) * 1024
-
-
-def growth(work: Callable[[], object]) -> str:
-    """How far the resident size rises above what it is now."""
-    Path("/proc/self/clear_refs").write_text("5")
-    before = resident("VmRSS")
-    work()
-    return f"{(resident('VmHWM') - before) / 2**20:,.0f} MiB"
 
 
 def streaming(folder: Path) -> Iterator[Row]:
@@ -46,7 +32,8 @@ def streaming(folder: Path) -> Iterator[Row]:
         os.remove(writer.path)
 
     yield Row(
-        "Append and read back 4 GiB in batches of 16 MiB: peak memory", growth(append_and_read)
+        "Append and read back 4 GiB in batches of 16 MiB: peak memory",
+        memory_growth(append_and_read),
     )
     yield Row("The same: appending, with the sync", f"{(times[1] - times[0]) * 1000:,.0f} ms")
     yield Row("The same: reading, with the checksum", f"{(times[2] - times[1]) * 1000:,.0f} ms")
@@ -70,7 +57,7 @@ def saving(folder: Path) -> Iterator[Row]:
         path.unlink(missing_ok=True)
         os.sync()
 
-    their_growth, our_growth = growth(theirs), growth(ours)
+    their_growth, our_growth = memory_growth(theirs), memory_growth(ours)
     saved = torch.load(path, mmap=True).split(len(first))
     check_equal(*({str(i): it for i, it in enumerate(side)} for side in (saved, batches)))
     del saved

@@ -19,11 +19,10 @@ from harness import (
     best_seconds,
     check_equal,
     memory_copy_seconds,
-    peak_memory,
     versus,
 )
-
-Tensors = dict[str, torch.Tensor]
+from loaders import Tensors
+from support import peak_memory
 
 
 def write(folder: Path, shards: list[Tensors], method: str) -> Path:
@@ -131,7 +130,7 @@ def convert_memory(folder: Path) -> Iterator[Row]:
     small = [fp8_weight(f"layers.{i}.weight", 16384, 8192) for i in range(15)]
     write(folder, [fp8_weight("large.weight", 65536, 32768), *small], "fp8")
     size = sum(path.stat().st_size for path in folder.iterdir())
-    peak = peak_memory("tensorhaul", "convert", folder, folder.with_name("out"), "--dequantize")
+    peak = peak_memory("convert", folder, folder.with_name("out"), "--dequantize")
     yield Row(
         f"`convert --dequantize` of {size / 1e9:.1f} GB with a 2.1 GB tensor",
         f"{peak / 1e6:.0f} MB peak RSS",

@@ -12,7 +12,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 import tensorhaul
-from harness import THREADS, Row, best_seconds, check_equal, peak_memory, versus
+from harness import THREADS, Row, best_seconds, check_equal, versus
+from support import peak_memory
 
 
 def weights(count: int) -> dict[str, torch.Tensor]:
@@ -63,14 +64,14 @@ def converting(folder: Path) -> Iterator[Row]:
     # In turns, since the disk's speed drifts.
     for _ in range(2):
         theirs.append(best_seconds(copy, 1, clear))
-        ours.append(best_seconds(lambda: sizes.append(peak_memory(*command)), 1, clear))
+        ours.append(best_seconds(lambda: sizes.append(peak_memory(*command[1:])), 1, clear))
     subprocess.run(["tensorhaul", "diff", *command[2:]], check=True, capture_output=True)
     yield from versus(
         "`convert` of a 2 GiB DCP folder", min(ours), {"`cp -r` plus `sync`": min(theirs)}
     )
     clear()
-    peer = [sys.executable, "-m", "torch.distributed.checkpoint.format_utils", "dcp_to_torch"]
-    peer_size = peak_memory(*peer, *command[2:])
+    peer = ["-m", "torch.distributed.checkpoint.format_utils", "dcp_to_torch"]
+    peer_size = peak_memory(*peer, *command[2:], program=sys.executable)
     yield Row(
         "Its peak RSS", f"{max(sizes) >> 20} MiB", "`dcp_to_torch_save`", f"{peer_size >> 20} MiB"
     )
@@ -80,7 +81,7 @@ def transposing(folder: Path) -> Iterator[Row]:
     source, output = folder / "transposed.pt", folder / "out.safetensors"
     tensor = torch.arange(1 << 28, dtype=torch.int32).reshape(16384, 16384).t()
     torch.save({"w": tensor}, source)
-    size = peak_memory("tensorhaul", "convert", source, output, "--max-memory", "64MB")
+    size = peak_memory("convert", source, output, "--max-memory", "64MB")
     check_equal({"w": tensorhaul.open(output)["w"][::97]}, {"w": tensor[::97]})
     yield Row("Peak RSS for one transposed 1 GiB tensor, `--max-memory 64MB`", f"{size >> 20} MiB")
 

@@ -17,7 +17,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 
 import tensorhaul
 import tensorhaul.dcp
-from harness import Row, best_seconds, check_equal, versus
+from harness import Row, best_seconds, check_equal, memory_growth, versus
 
 RANKS = 2
 FP8 = {f"layers.{i}.weight": (4096, 8192) for i in range(32)}
@@ -52,18 +52,6 @@ def seconds(run: Callable[[], object], repeats: int) -> float:
     return min(times)
 
 
-def resident_bytes(field: str) -> int:
-    lines = Path("/proc/self/status").read_text().splitlines()
-    return next(int(line.split()[1]) for line in lines if line.startswith(field)) * 1024
-
-
-def extra_memory(run: Callable[[], object]) -> str:
-    Path("/proc/self/clear_refs").write_text("5")
-    before = resident_bytes("VmRSS")
-    run()
-    return f"{(resident_bytes('VmHWM') - before) / 1e6:,.0f} MB"
-
-
 def sharded(folder: Path, dim: int) -> Iterator[Row]:
     mesh = init_device_mesh("cpu", (RANKS,))
     options = {"dtype": torch.bfloat16, "device_mesh": mesh, "placements": [Shard(dim)]}
@@ -93,7 +81,7 @@ def broadcast(path: Path) -> Iterator[Row]:
     def direct() -> None:
         tensorhaul.load_into(ours, path, broadcast=True, threads=1)
 
-    own_memory, peer_memory = map(extra_memory, (direct, under_dcp(format_utils, theirs)))
+    own_memory, peer_memory = map(memory_growth, (direct, under_dcp(format_utils, theirs)))
     check_equal(ours, theirs)
     peer = {"torch's reader": seconds(under_dcp(format_utils, theirs), 3)}
     yield from versus("Broadcast 1 GiB of torch.save", seconds(direct, 5), peer)

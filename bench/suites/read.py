@@ -2,47 +2,36 @@
 
 import json
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
-from safetensors import safe_open
 from safetensors.torch import save_file
 
 import tensorhaul
 from harness import (
     MEMORY_COPY,
-    THREADS,
     Row,
     best_seconds,
     check_equal,
     memory_copy_seconds,
     versus,
 )
-
-Tensors = dict[str, torch.Tensor]
-
-
-def by_safetensors(path: Path, backend: str, targets: Tensors) -> None:
-    with safe_open(path, "pt", backend=backend) as file:
-        for name, target in targets.items():
-            target.copy_(file.get_tensor(name))
+from loaders import Tensors, Wish, by_safetensors, by_tensorhaul
+from support import bytes_read
 
 
 def plain(path: Path, tensors: Tensors) -> Iterator[Row]:
-    targets = {name: torch.zeros_like(tensor) for name, tensor in tensors.items()}
-    own = best_seconds(lambda: tensorhaul.load_into(targets, path, threads=THREADS), repeats=15)
-    check_equal(targets, tensors)
+    wish = Wish(path, {name: torch.zeros_like(tensor) for name, tensor in tensors.items()})
+    own = best_seconds(partial(by_tensorhaul, wish), repeats=15)
+    check_equal(wish.targets, tensors)
     times = {MEMORY_COPY: memory_copy_seconds(sum(t.nbytes for t in tensors.values()))}
     for backend in ("mmap", "pread"):
         times[f"safetensors, {backend} and `copy_`"] = best_seconds(
-            lambda backend=backend: by_safetensors(path, backend, targets), repeats=15
+            partial(by_safetensors, wish, backend), repeats=15
         )
     yield from versus("Plain BF16, 16 tensors of 2048x7168", own, times)
-
-
-def bytes_read() -> int:
-    return int(Path("/proc/self/io").read_text().split()[1])
 
 
 def one_rank(path: Path, tensors: Tensors) -> Iterator[Row]:

@@ -1,20 +1,15 @@
-"""Every quantization scheme against its own package, and writing block FP8.
+"""Every quantization scheme against its own package.
 
 We read from files in the page cache into existing tensors. The packages get their input in memory,
 and allocate their output, since they have no other way.
-Set SCHEMES to parts of the rows' names, with commas between them, to run only those rows.
 """
 
-import os
 import shutil
-import sys
-import tempfile
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file, save_file
 
 import tensorhaul
 from harness import (
@@ -23,13 +18,16 @@ from harness import (
     Row,
     best_seconds,
     check_equal,
+    is_wanted,
     memory_copy_seconds,
     versus,
 )
-
-sys.path.append(str(Path(__file__).parents[2] / "tests/python"))
 from support import oracles, write_folder
 
+HEADER = (
+    "| Scheme | tensorhaul | Its package | Speed ratio | Ratio to a memory copy |\n"
+    "|---|--:|--:|--:|--:|"
+)
 SHAPE = (4096, 4096)
 COPIES = 4  # Of one weight: 128 MiB of output.
 
@@ -63,7 +61,7 @@ SCHEMES = {
 }
 
 
-def reading(name: str, make: Callable[..., oracles.Sample], folder: Path, copy: float) -> list[Row]:
+def reading(name: str, make: Callable[..., oracles.Sample], folder: Path, copy: float) -> Row:
     sample = make(SHAPE)
     dtype, modules = sample.dtypes[0], [f"layers.{i}" for i in range(COPIES)]
     config = sample.quantization and {"quantization_config": sample.quantization}
@@ -75,35 +73,12 @@ def reading(name: str, make: Callable[..., oracles.Sample], folder: Path, copy: 
     check_equal(target, dict.fromkeys(target, sample.dequantize(dtype)))
     theirs = best_seconds(lambda: [sample.dequantize(dtype) for _ in modules], repeats=3)
     shutil.rmtree(folder)
-    return versus(name, seconds, {"its package": theirs, MEMORY_COPY: copy})
-
-
-def writing(folder: Path) -> list[Row]:
-    """Both sides write to memory where they can, since the disk would be all that is timed."""
-    weights = {f"{i}.weight": oracles.random_weight(SHAPE, torch.bfloat16) for i in range(COPIES)}
-    source = folder / "source.safetensors"
-    save_file(weights, source)
-    with tempfile.TemporaryDirectory(dir="/dev/shm" if os.path.isdir("/dev/shm") else folder) as to:
-        output = Path(to) / "out.safetensors"
-        remove = partial(output.unlink, missing_ok=True)
-        convert = partial(tensorhaul.convert, source, output, quantize="fp8", threads=THREADS)
-        ours = best_seconds(convert, before=remove)
-        check_equal(load_file(output), oracles.transformers_fp8(weights))
-        peers = {
-            "`Fp8Quantize`, in memory": best_seconds(lambda: oracles.transformers_fp8(weights)),
-            "the same, file to file": best_seconds(
-                lambda: save_file(oracles.transformers_fp8(load_file(source)), output),
-                before=remove,
-            ),
-        }
-    return versus("`convert --quantize fp8` of 128 MiB, file to file", ours, peers)
+    package, memory = versus(name, seconds, {"its package": theirs, MEMORY_COPY: copy})
+    return Row(name, package.ours, package.theirs, package.ratio, memory.ratio)
 
 
 def run(folder: Path) -> Iterator[Row]:
-    wanted = os.environ.get("SCHEMES", "").split(",")
     copy = memory_copy_seconds(COPIES * SHAPE[0] * SHAPE[1] * 2)
     for name, make in SCHEMES.items():
-        if any(part in name for part in wanted):
-            yield from reading(name, make, folder / "model", copy)
-    if any(part in "--quantize fp8" for part in wanted):
-        yield from writing(folder)
+        if is_wanted(name):
+            yield reading(name, make, folder / "model", copy)

@@ -85,11 +85,11 @@ def cli(*arguments, status=0, **options):
     return result
 
 
-def peak_memory(*arguments):
+def peak_memory(*arguments, program="tensorhaul"):
     """Runs the program, and returns its largest resident size in bytes."""
     # A child's figure starts from its parent's, so a small program must be the parent.
     result = subprocess.run(
-        ["/usr/bin/time", "-f", "%M", "tensorhaul", *map(str, arguments)],
+        ["/usr/bin/time", "-f", "%M", program, *map(str, arguments)],
         capture_output=True,
         text=True,
     )
