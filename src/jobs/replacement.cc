@@ -95,6 +95,7 @@ void InheritFromFolder(const fs::path& folder, std::span<const formats::TensorSp
 
 std::unordered_set<std::string> OutdatedEntries(const fs::path& folder,
                                                 const std::vector<std::string>& arriving,
+                                                bool brings_config,
                                                 std::vector<std::string>& warnings) {
   const std::vector<std::string> entries = io::ListFolder(folder);
   const auto old_weights = PreferredWeights(entries);
@@ -124,7 +125,8 @@ std::unordered_set<std::string> OutdatedEntries(const fs::path& folder,
       }
     } else if (weights) {
       others.push_back(entry);
-    } else if (new_tokenizer && IsSetting(entry) && std::ranges::count(arriving, entry) == 0) {
+    } else if ((new_tokenizer || brings_config) && std::ranges::count(arriving, entry) == 0 &&
+               (IsSetting(entry) || IsVocabulary(entry) || IsTokenList(entry))) {
       settings.push_back(entry);
     }
   }

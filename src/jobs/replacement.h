@@ -19,9 +19,11 @@ void InheritFromFolder(const std::filesystem::path& folder,
                        std::span<const formats::TensorSpec> specs, Contents& contents);
 
 // The folder's entries that must go when the entries named `arriving` come: its checkpoint, and
-// whatever a loader would prefer to the new one. Other weights stay, with a warning.
+// whatever a loader would prefer to the new one. Other weights stay, with a warning. So do a
+// tokenizer and settings that an output which `brings_config` of its own does not replace.
 std::unordered_set<std::string> OutdatedEntries(const std::filesystem::path& folder,
                                                 const std::vector<std::string>& arriving,
+                                                bool brings_config,
                                                 std::vector<std::string>& warnings);
 
 }  // namespace tensorhaul::jobs

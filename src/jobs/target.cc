@@ -108,7 +108,8 @@ Target::Target(fs::path path, std::optional<Format> format, Replace replace,
     : path_(std::move(path)),
       format_(format.value_or(FormatByName(path_))),
       is_folder_(IsFolderFormat(format_, path_)),
-      replace_(replace) {
+      replace_(replace),
+      brings_config_(source != nullptr && !source->config.is_null()) {
   io::Staging::Recover(path_);
   if (!io::Exists(path_)) return;
   if (source != nullptr) CheckApartFrom(*source);
@@ -230,7 +231,7 @@ void Target::Publish(io::Staging& staging, std::vector<std::string>& warnings) c
     CheckReplaceable();
   }
   const auto outdated = is_folder_ && io::IsFolder(path_)
-                            ? OutdatedEntries(path_, staging.Entries(), warnings)
+                            ? OutdatedEntries(path_, staging.Entries(), brings_config_, warnings)
                             : std::unordered_set<std::string>();
   staging.Publish([&](const std::string& name) { return outdated.contains(name); });
 }

@@ -77,6 +77,7 @@ class Target {
   Format format_;
   bool is_folder_;
   Replace replace_;
+  bool brings_config_;
 };
 
 }  // namespace tensorhaul::jobs

@@ -235,6 +235,13 @@ def test_the_result_counts_what_was_written(source, out):
     assert (result.tensors, result.bytes, result.quantization_errors) == (4, size, {})
 
 
+def test_a_new_config_beside_the_old_tokenizer_gets_a_warning(source, out, plain):
+    cli("convert", source, out)
+    other = write_folder(out.parent / "other", plain, config={"model_type": "other"})
+    assert "new model: 'tokenizer.json'" in cli("convert", other, out, "--force").stderr
+    assert (out / "tokenizer.json").read_text() == "tokens"
+
+
 def test_weights_alone_keep_the_folders_tokenizer_quietly(source, plain, recwarn):
     tensorhaul.save(plain, source)
     assert (source / "tokenizer.json").read_text() == "tokens"
