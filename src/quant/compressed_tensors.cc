@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <map>
+#include <unordered_set>
 
 #include "base/dtypes.h"
 #include "base/fail.h"
@@ -22,6 +24,14 @@ struct Group {
   bool symmetric = true;
   bool ordered = false;  // The weights have a group index.
   Block block{};
+
+  auto operator<=>(const Group&) const = default;
+};
+
+// The modules that a group is for. The texts lie in the config.
+struct Targets {
+  std::unordered_set<std::string_view> names;
+  std::vector<std::string_view> patterns;
 };
 
 struct Tensors {
@@ -57,6 +67,23 @@ Group ParseGroup(const Json& weights, const Config& config) {
   return group;
 }
 
+// Groups that say the same count as one.
+std::map<Group, Targets> ParseGroups(const Config& config) {
+  std::map<Group, Targets> groups;
+  for (const Json::Member& member : config.json["config_groups"].members()) {
+    if (!member.value["weights"].is_object()) continue;
+    Targets& targets = groups[ParseGroup(member.value["weights"], config)];
+    for (const Json::Member& item : member.value["targets"].members()) {
+      const std::string_view target = item.value.AsString().value_or("");
+      targets.names.insert(target);
+      if (target.starts_with("re:")) targets.patterns.push_back(target.substr(3));
+    }
+  }
+  return groups;
+}
+
+bool PacksDensely(const Config& config) { return !NaturalLess(config.Word("version"), "0.18"); }
+
 // Patterns are read only if they are plain text between ".*"s; the others match nothing here.
 bool SurelyMatches(std::string_view pattern, std::string_view module) {
   if (pattern.starts_with('^')) pattern.remove_prefix(1);
@@ -78,14 +105,11 @@ bool SurelyMatches(std::string_view pattern, std::string_view module) {
 // Lower is stronger: the module's own name, then patterns in alphabetical order, then the rest.
 using Claim = std::pair<int, std::string_view>;
 
-Claim ClaimOn(std::string_view module, const Json& targets) {
+Claim ClaimOn(std::string_view module, const Targets& targets) {
+  if (targets.names.contains(module)) return {0, ""};
   Claim claim = {2, ""};
-  for (const Json::Member& item : targets.members()) {
-    const std::string_view target = item.value.AsString().value_or("");
-    if (target == module) return {0, ""};
-    if (target.starts_with("re:") && SurelyMatches(target.substr(3), module)) {
-      claim = std::min(claim, {1, target});
-    }
+  for (const std::string_view pattern : targets.patterns) {
+    if (SurelyMatches(pattern, module)) claim = std::min(claim, {1, pattern});
   }
   return claim;
 }
@@ -121,14 +145,17 @@ bool Fits(const Group& group, const Tensors& tensors, const Dims& shape) {
 Group ChooseGroup(std::string_view module, const Tensors& tensors, const Dims& shape,
                   const Context& context) {
   const Config& config = context.config();
+  std::vector<const std::pair<const Group, Targets>*> fitting;
+  for (const auto& entry : context.Parsed<ParseGroups>()) {
+    if (Fits(entry.first, tensors, shape)) fitting.push_back(&entry);
+  }
+  if (fitting.size() == 1) return fitting[0]->first;
   std::optional<Group> best;
   Claim best_claim;
   bool ambiguous = false;
-  for (const Json::Member& member : config.json["config_groups"].members()) {
-    if (!member.value["weights"].is_object()) continue;
-    const Group group = ParseGroup(member.value["weights"], config);
-    if (!Fits(group, tensors, shape)) continue;
-    const Claim claim = ClaimOn(module, member.value["targets"]);
+  for (const auto* const entry : fitting) {
+    const auto& [group, targets] = *entry;
+    const Claim claim = ClaimOn(module, targets);
     if (!best || claim < best_claim) {
       best = group;
       best_claim = claim;
@@ -153,8 +180,7 @@ Group ChooseGroup(std::string_view module, const Tensors& tensors, const Dims& s
 void CheckDenseWords(const Tensors& tensors, int64_t columns, int bits, const Context& context) {
   const int64_t words = tensors.codes->shape.back();
   if (32 % bits == 0 || words != CeilDiv(columns, 32 / bits)) return;
-  const std::string version = context.config().Word("version");
-  if (words == CeilDiv(columns * bits, 32) && !NaturalLess(version, "0.18")) return;
+  if (words == CeilDiv(columns * bits, 32) && context.Parsed<PacksDensely>()) return;
   FailUnsupported(context.FileOf(*tensors.codes),
                   fmt::format("tensor {} has the {}-bit packing of compressed-tensors before 0.18",
                               Quoted(tensors.codes->name), bits));

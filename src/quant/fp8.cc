@@ -25,6 +25,8 @@ std::optional<Block> ConfiguredBlock(const Config& config) {
   return block;
 }
 
+bool HasFp4Experts(const Config& config) { return config.Word("expert_dtype") == "fp4"; }
+
 StoredPtr FindScale(const formats::StoredTensor& codes, const Context& context) {
   if (StoredPtr scale = context.Find(codes.name, "_scale_inv")) return scale;
   const auto module = WithoutSuffix(codes.name, ".weight");
@@ -51,7 +53,7 @@ std::optional<std::string> FitWholeMatrices(Description& weight, bool per_tensor
 // Sets the block and returns the scheme's name. The block is never derived from the shapes, since
 // that goes wrong on ragged edges.
 std::string FitGrid(Description& weight, const Context& context) {
-  const auto configured = ConfiguredBlock(context.config());
+  const auto configured = context.Parsed<ConfiguredBlock>();
   const auto stated = configured ? configured : context.options().block_size;
   const Dims& grid = weight.scales->shape;
   Block block = stated.value_or(kDefaultBlock);
@@ -80,7 +82,7 @@ std::string FitGrid(Description& weight, const Context& context) {
 // block.
 bool FitFp4(Description& weight, const Context& context) {
   const bool announced =
-      context.config().Word("expert_dtype") == "fp4" || weight.codes.tensor->dtype == DType::kF4x2;
+      context.Parsed<HasFp4Experts>() || weight.codes.tensor->dtype == DType::kF4x2;
   if (!announced && weight.scale_kind == Description::Scales::kNumber) return false;
   weight.codes = Nibbles(weight.codes.tensor, kE2m1);
   weight.shape = context.Unpacked(*weight.codes.tensor, weight.shape.size() - 1, 2);

@@ -34,8 +34,14 @@ std::set<int64_t> Choices(const Config& config, std::string_view key, std::strin
   return values;
 }
 
+std::set<int64_t> BitWidths(const Config& config) { return Choices(config, "bits", "w_bit"); }
+std::set<int64_t> GroupSizes(const Config& config) {
+  return Choices(config, "group_size", "q_group_size");
+}
+bool IsOrdered(const Config& config) { return config.json["desc_act"].AsBool().value_or(false); }
+
 int ChooseBits(const formats::StoredTensor& zeros, int64_t columns, const Context& context) {
-  const std::set<int64_t> choices = Choices(context.config(), "bits", "w_bit");
+  const std::set<int64_t>& choices = context.Parsed<BitWidths>();
   for (const int64_t bits : choices) {
     if (bits >= 1 && bits <= 8 && zeros.shape.size() == 2 &&
         zeros.shape[1] == CeilDiv(columns * bits, 32)) {
@@ -48,7 +54,7 @@ int ChooseBits(const formats::StoredTensor& zeros, int64_t columns, const Contex
 
 // Sets the block, and returns its name.
 std::string ChooseGroups(Description& weight, bool has_index, const Context& context) {
-  const std::set<int64_t> choices = Choices(context.config(), "group_size", "q_group_size");
+  const std::set<int64_t>& choices = context.Parsed<GroupSizes>();
   std::optional<int64_t> chosen;
   for (const int64_t size : choices) {
     if (size < 1 && size != kWhole) continue;
@@ -91,7 +97,7 @@ void CheckGptq(const Config& config) {
   if (const std::string format = GptqFormat(config); format != "gptq" && format != "gptq_v2") {
     FailUnsupported(config.path, "the GPTQ checkpoint_format is " + Quoted(format));
   }
-  for (const int64_t bits : Choices(config, "bits", "w_bit")) {
+  for (const int64_t bits : BitWidths(config)) {
     if ((bits >= 2 && bits <= 4) || bits == 8) continue;
     FailUnsupported(config.path, fmt::format("the model is GPTQ with {} bits", bits));
   }
@@ -106,7 +112,7 @@ void CheckAwq(const Config& config) {
   if (config.Word("backend") == "llm-awq") {
     FailUnsupported(config.path, "the AWQ backend is 'llm-awq'");
   }
-  for (const int64_t bits : Choices(config, "bits", "w_bit")) {
+  for (const int64_t bits : BitWidths(config)) {
     if (bits != 4) FailUnsupported(config.path, fmt::format("the model is AWQ with {} bits", bits));
   }
 }
@@ -131,9 +137,8 @@ std::optional<Weight> RecogniseGptqOrAwq(const StoredPtr& tensor, const Context&
 
   weight.shape = context.Unpacked(*tensor, 0, 32);
   const int bits = ChooseBits(*weight.zeros.tensor, weight.shape[1], context);
-  const StoredPtr index = config.json["desc_act"].AsBool().value_or(false)
-                              ? context.Require(*tensor, *module, ".g_idx")
-                              : context.Find(*module, ".g_idx");
+  const StoredPtr index = context.Parsed<IsOrdered>() ? context.Require(*tensor, *module, ".g_idx")
+                                                      : context.Find(*module, ".g_idx");
   weight.shape[0] /= bits;
   // The last word of a column need not be full.
   if (index && index->shape.size() == 1 && index->shape[0] < weight.shape[0] &&
@@ -141,7 +146,7 @@ std::optional<Weight> RecogniseGptqOrAwq(const StoredPtr& tensor, const Context&
     weight.shape[0] = index->shape[0];
   }
   weight.codes = {tensor, Packing::kDownColumns, {.bits = bits}};
-  weight.zeros.less_one = GptqFormat(config) == "gptq";
+  weight.zeros.less_one = context.Parsed<GptqFormat>() == "gptq";
   return Finish(std::move(weight), *module, index, context);
 }
 

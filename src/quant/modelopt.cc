@@ -22,11 +22,15 @@ const Json& Settings(const Config& config) {
   return config.json["quantization"].is_object() ? config.json["quantization"] : config.json;
 }
 
+Block Nvfp4Block(const Config& config) {
+  const int64_t stated = Settings(config)["group_size"].AsInt().value_or(0);
+  return {1, stated > 0 ? stated : 16};
+}
+
 // Sets the block, and returns the scheme's name.
 std::string FitNvfp4(Description& weight, std::string_view prefix, const Context& context) {
   const StoredPtr codes = weight.codes.tensor;
-  const int64_t stated = Settings(context.config())["group_size"].AsInt().value_or(0);
-  const Block block = {1, stated > 0 ? stated : 16};
+  const Block block = context.Parsed<Nvfp4Block>();
   weight.shape = context.Unpacked(*codes, codes->shape.size() - 1, 2);
   weight.codes = Nibbles(codes, kNvfp4);
   weight.block = BlockFor(weight.shape, block);

@@ -105,8 +105,8 @@ bool IsScaleType(DType dtype) { return IsWideFloat(dtype) && dtype != DType::kF6
 
 Dims BlockFor(const Dims& shape, const Block& block) {
   Dims sizes(shape.size(), 1);
-  const size_t matrix = std::min<size_t>(shape.size(), 2);
-  for (size_t back = 1; back <= matrix; ++back) {
+  const int64_t matrix = std::min<int64_t>(std::ssize(shape), 2);
+  for (int64_t back = 1; back <= matrix; ++back) {
     const int64_t size = block.end()[-back];
     sizes.end()[-back] = size == kWhole ? std::max<int64_t>(shape.end()[-back], 1) : size;
   }

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <any>
 #include <array>
 #include <initializer_list>
 #include <optional>
@@ -19,6 +20,15 @@ class Context {
   const formats::Catalog& catalog() const { return catalog_; }
   const Config& config() const { return config_; }
   const RecogniseOptions& options() const { return options_; }
+  // What `kRead` makes of the config, worked out only once. A config may list every module, so
+  // reading it for each weight would be quadratic.
+  template <auto kRead>
+  const auto& Parsed() const {
+    static char tag = 0;
+    std::any& value = parsed_[&tag];
+    if (!value.has_value()) value = kRead(config_);
+    return std::any_cast<const decltype(kRead(config_))&>(value);
+  }
   // The tensor named `base` + `suffix`, or null.
   formats::StoredPtr Find(std::string_view base, std::string_view suffix = {}) const;
   // For messages.
@@ -47,6 +57,7 @@ class Context {
   const RecogniseOptions& options_;
   FlatMap<std::string_view, const formats::StoredPtr*> by_name_;
   mutable std::string probe_;  // Spares Find an allocation.
+  mutable std::unordered_map<const void*, std::any> parsed_;
 };
 
 inline constexpr std::string_view kAsStored =
