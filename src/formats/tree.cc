@@ -307,8 +307,9 @@ void WarnOfStrandedValues(Value& tree, std::span<const std::string> names,
   }
   if (plain.empty()) return;
   warnings.push_back(
-      (tree.is_dict() ? "only tensors are renamed, so these values stay behind at their old paths: "
-                      : "the new names need a dict at the root, so these values are left out: ") +
+      (tree.is_dict()
+           ? "the rules do not move these values, so they stay behind at their old paths: "
+           : "the new names need a dict at the root, so these values are left out: ") +
       QuotedList(plain));
 }
 
