@@ -69,6 +69,7 @@ Json Json::Parse(std::string_view text, std::string_view path) {
   ondemand::parser parser;
   ondemand::document document;
   simdjson::error_code error = parser.iterate(padded).get(document);
+  if (error == simdjson::MEMALLOC) throw std::bad_alloc();
   if (error != simdjson::SUCCESS) {
     Fail(ErrorKind::kCorrupt, path, "not valid JSON: {}", simdjson::error_message(error));
   }
@@ -77,6 +78,10 @@ Json Json::Parse(std::string_view text, std::string_view path) {
     root = JsonParser::Value(document.get_value(), 0);
   } catch (const simdjson::simdjson_error& failure) {
     error = failure.error();
+  }
+  if (error == simdjson::DEPTH_ERROR) {
+    Fail(ErrorKind::kUnsupported, path, "the JSON nests deeper than the limit of {}",
+         kMaxJsonDepth);
   }
   const char* rest = nullptr;
   const bool more = document.current_location().get(rest) == simdjson::SUCCESS;

@@ -13,6 +13,8 @@ namespace tensorhaul::formats::dcp {
 // Rebuilds the tree that DCP's planner flattened.
 class Nesting {
  public:
+  explicit Nesting(int64_t entries) : gaps_left_((int64_t{1} << 16) + (2 * entries)) {}
+
   // `path` is the name's entry in planner_data. Without a valid one, the name is a top-level key.
   void Add(const std::string& name, const pickle::Node& path, Value value);
   Value Finish();
@@ -33,7 +35,7 @@ class Nesting {
   Branch root_{Branch::Kind::kDict};
   std::deque<Branch> branches_;
   // A list's items may come in any order, but its gaps must not add up without bound.
-  int64_t gaps_left_ = 1 << 20;
+  int64_t gaps_left_;
 };
 
 }  // namespace tensorhaul::formats::dcp

@@ -26,12 +26,20 @@ struct Entry {
   std::vector<Item> copies{};  // Of a bytes item: one from each rank that saved it.
 };
 
+std::string ReadWhole(const io::Source& file) {
+  if (file.size() > pickle::kMaxBytes) {
+    Fail(ErrorKind::kUnsupported, file.name(), "has {} bytes; the limit for a pickle is {}",
+         file.size(), pickle::kMaxBytes);
+  }
+  return file.ReadString(0, file.size());
+}
+
 // One metadata file, with its tables indexed.
 class Metadata {
  public:
   explicit Metadata(const io::Source& file)
       : path_(file.name()),
-        bytes_(file.ReadString(0, std::min(file.size(), pickle::kMaxBytes))),
+        bytes_(ReadWhole(file)),
         document_(pickle::Document::Parse(bytes_, path_)) {
     const Node& places = document_.root()["storage_data"];
     if (!entries().is_dict() || !places.is_dict()) {
@@ -109,7 +117,12 @@ class Assembler {
       if (is_tensor) {
         AddChunks(metadata, description, entry, is_new);
       } else {
-        entry.copies.push_back(ItemAt(metadata, name, {}));
+        unclaimed_bytes_ -= entry.copies.emplace_back(ItemAt(metadata, name, {})).bytes.size;
+        if (unclaimed_bytes_ < 0) {
+          Fail(ErrorKind::kCorrupt, metadata.path(),
+               "its values overlap: with {}, they take more bytes than their files have",
+               Quoted(name));
+        }
       }
     }
   }
@@ -119,7 +132,7 @@ class Assembler {
     for (const Entry& entry : entries_) {
       if (entry.is_tensor) names.Claim(entry.name, catalog_.path, catalog_.warnings);
     }
-    Nesting nesting;
+    Nesting nesting(std::ssize(entries_));
     for (Entry& entry : entries_) {
       if (!entry.is_tensor) {
         nesting.Add(entry.name, *entry.path, ReadValue(entry, names));
@@ -152,7 +165,10 @@ class Assembler {
     }
     const std::string file_name(metadata.Name((*place)["relative_path"]));
     io::SourcePtr& file = files_[file_name];
-    if (file == nullptr) file = open_(file_name);
+    if (file == nullptr) {
+      file = open_(file_name);
+      unclaimed_bytes_ += file->size();
+    }
     const int64_t offset = (*place)["offset"].AsInt().value_or(-1);
     const int64_t length = (*place)["length"].AsInt().value_or(-1);
     if (offset < 0 || length < 0 || length > file->size() - offset) {
@@ -203,14 +219,19 @@ class Assembler {
   }
 
   Value ReadValue(const Entry& entry, UniqueNames& names) {
-    const zip::Extent bytes = items_->Open(entry.copies[0], pickle::kMaxBytes);
+    inflate_budget_ +=
+        std::min(entry.copies[0].bytes.size, pickle::kMaxBytes) * zip::kMaxPickleRatio;
+    const zip::Extent bytes =
+        items_->Open(entry.copies[0], std::min(inflate_budget_, pickle::kMaxBytes));
+    inflate_budget_ -= bytes.size;
     if (std::ranges::any_of(entry.copies.begin() + 1, entry.copies.end(), [&](const Item& other) {
           return !SameBytes(other.bytes, entry.copies[0].bytes);
         })) {
       differing_.push_back(entry.name);
     }
     torch::Container container(bytes, items_->inflater());
-    torch::Saved saved = torch::ReadSaved(container, entry.name, names);
+    torch::Saved saved = torch::ReadSaved(container, entry.name, names, tree_slack_);
+    tree_slack_ -= saved.slack_used;
     torch::AddWholeTensors(saved, catalog_);
     return std::move(saved.tree);
   }
@@ -224,6 +245,10 @@ class Assembler {
   std::unordered_map<std::string, io::SourcePtr> files_;
   std::vector<std::string> differing_;
   int64_t budget_ = 0;  // What the pickles may still expand to, in their own bytes.
+  // All bytes items share these, or many small ones could add up to any cost.
+  int64_t unclaimed_bytes_ = 0;
+  int64_t inflate_budget_ = int64_t{64} << 20;
+  int64_t tree_slack_ = torch::kTreeSlack;
 };
 
 }  // namespace

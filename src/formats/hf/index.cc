@@ -1,5 +1,6 @@
 #include "formats/hf/index.h"
 
+#include <algorithm>
 #include <unordered_map>
 
 #include "base/fail.h"
@@ -8,6 +9,22 @@
 #include "io/source.h"
 
 namespace tensorhaul::formats::hf {
+namespace {
+
+// A parsed value takes fifty times the bytes of a short spelling, so they are counted first.
+bool HasTooManyValues(std::string_view text) {
+  if (std::ranges::count(text, ',') < kMaxTensors) return false;
+  int64_t commas = 0;
+  bool in_string = false;
+  for (size_t i = 0; i < text.size(); ++i) {
+    if (text[i] == '"') in_string = !in_string;
+    if (text[i] == ',' && !in_string) ++commas;
+    if (text[i] == '\\') ++i;
+  }
+  return commas >= kMaxTensors;
+}
+
+}  // namespace
 
 void RefuseLfsPointer(std::string_view head, const std::filesystem::path& path) {
   if (head.starts_with("version https://git-lfs")) {
@@ -20,6 +37,10 @@ Json ReadJsonFile(const std::filesystem::path& path) {
   constexpr int64_t kMaxJsonBytes = 256'000'000;
   const std::string text = io::ReadSmallFile(path, kMaxJsonBytes);
   RefuseLfsPointer(text, path);
+  if (HasTooManyValues(text)) {
+    Fail(ErrorKind::kUnsupported, path.string(),
+         "lists more than the limit of {} tensors or values", kMaxTensors);
+  }
   Json json = Json::Parse(text, path.string());
   if (!json.is_object()) Fail(ErrorKind::kCorrupt, path.string(), "not a JSON object");
   return json;
@@ -31,9 +52,6 @@ Index ReadIndex(const std::filesystem::path& path) {
   if (map == nullptr || !map->is_object()) {
     Fail(ErrorKind::kCorrupt, path.string(),
          "not an index of weights, since it has no \"weight_map\" object");
-  }
-  if (std::ssize(map->members()) > kMaxTensors) {
-    Fail(ErrorKind::kUnsupported, path.string(), "lists more than {} tensors", kMaxTensors);
   }
   Index index;
   index.entries.reserve(map->members().size());

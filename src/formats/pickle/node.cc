@@ -4,10 +4,29 @@
 namespace tensorhaul::pickle {
 namespace {
 
-const Node kAbsent;
+const Node kAbsent{};
+
+// Longer keys are not indexed, since one long string can be the key of many entries.
+constexpr size_t kLongestIndexedKey = 64;
+
+const Node* LookupInIndex(const Node& dict, std::string_view key) {
+  KeyIndex& index = *dict.key_index;
+  if (!index) {
+    index.emplace();
+    for (size_t i = 0; i < dict.items.size(); i += 2) {
+      const auto name = dict.items[i]->AsString();
+      if (name && name->size() <= kLongestIndexedKey) (*index)[*name] = dict.items[i + 1];
+    }
+  }
+  const auto found = index->find(key);
+  return found != index->end() ? found->second : nullptr;
+}
 
 const Node* Lookup(const Node& dict, std::string_view key) {
   if (!dict.is_dict()) return nullptr;
+  if (dict.key_index != nullptr && key.size() <= kLongestIndexedKey) {
+    return LookupInIndex(dict, key);
+  }
   // As in Python, the last of repeated keys counts.
   for (size_t i = dict.items.size(); i >= 2; i -= 2) {
     if (dict.items[i - 2]->AsString() == key) return dict.items[i - 1];

@@ -17,8 +17,8 @@ using Nodes = std::vector<Node*>;
 // The pickle stack machine, with every call replaced by a node that describes it.
 class Machine {
  public:
-  Machine(std::string_view bytes, std::string_view path)
-      : bytes_(bytes), path_(path), copy_budget_((2 * std::ssize(bytes)) + 65536) {}
+  Machine(std::string_view bytes, std::string_view path, int64_t limit)
+      : bytes_(bytes), path_(path), limit_(limit), copy_budget_((2 * std::ssize(bytes)) + 65536) {}
 
   Document Run() {
     if (NextOp() != Op::kProto) {
@@ -44,13 +44,17 @@ class Machine {
     Fail(ErrorKind::kCorrupt, path_, "bad pickle at its byte {}: {}", at_, why);
   }
 
-  [[noreturn]] void Truncated() const {
+  // At least `needed` more bytes should have followed.
+  [[noreturn]] void Truncated(uint64_t needed) const {
+    if (limit_ != INT64_MAX && needed > limit_ - at_) {
+      Fail(ErrorKind::kUnsupported, path_, "a pickle is larger than the limit of {} bytes", limit_);
+    }
     Fail(ErrorKind::kTruncated, path_, "truncated: a pickle ends early, after {} bytes",
          bytes_.size());
   }
 
   std::string_view Take(uint64_t count) {
-    if (count > bytes_.size() - at_) Truncated();
+    if (count > bytes_.size() - at_) Truncated(count);
     at_ += count;
     return bytes_.substr(at_ - count, count);
   }
@@ -58,7 +62,7 @@ class Machine {
   Op NextOp() { return static_cast<Op>(Number(1)); }
   std::string_view Line() {
     const size_t end = bytes_.find('\n', at_);
-    if (end == std::string_view::npos) Truncated();
+    if (end == std::string_view::npos) Truncated(bytes_.size() - at_ + 1);
     const std::string_view line = Take(end + 1 - at_);
     return line.substr(0, line.size() - 1);
   }
@@ -105,11 +109,19 @@ class Machine {
     parent.nesting = std::max<uint16_t>(parent.nesting, child.nesting + 1);
   }
 
+  void IndexIfLarge(Node& node) {
+    constexpr size_t kMostItemsToSearch = 128;
+    if (node.is_dict() && node.items.size() > kMostItemsToSearch && node.key_index == nullptr) {
+      node.key_index = &document_.key_indexes_.emplace_front();
+    }
+  }
+
   Node* Make(Kind kind, Nodes items = {}) {
     Node& node = document_.nodes_.emplace_back();
     node.kind = kind;
     node.items = std::move(items);
     for (const Node* item : node.items) Nest(node, *item);
+    IndexIfLarge(node);
     return &node;
   }
   Node* Text(Kind kind, std::string_view text) {
@@ -157,6 +169,10 @@ class Machine {
       if (name == "xrange") name = "range";
       if (name == "unicode") name = "str";
       if (name == "long") name = "int";
+    }
+    if (module.size() + name.size() > kMaxGlobalBytes) {
+      Fail(ErrorKind::kUnsupported, path_,
+           "the name of a class or function is longer than the limit of {} bytes", kMaxGlobalBytes);
     }
     ChargeCopy(std::max<size_t>(module.size() + name.size(), 256) - 256);
     return OwnedText(Kind::kGlobal, fmt::format("{}:{}", module, name));
@@ -236,6 +252,7 @@ class Machine {
     if (kind == Kind::kDict && items.size() % 2 != 0) Bad("a key has no value");
     for (const Node* item : items) Nest(*top, *item);
     target->items.insert(target->items.end(), items.begin(), items.end());
+    IndexIfLarge(*target);
   }
 
   bool Container(Op op) {
@@ -432,6 +449,7 @@ class Machine {
 
   std::string_view bytes_;
   std::string_view path_;
+  int64_t limit_;
   int64_t copy_budget_;
   size_t at_ = 0;
   Document document_;
@@ -441,8 +459,8 @@ class Machine {
   std::array<Node*, 260> shared_{};
 };
 
-Document Document::Parse(std::string_view bytes, std::string_view path) {
-  return Machine(bytes, path).Run();
+Document Document::Parse(std::string_view bytes, std::string_view path, int64_t limit) {
+  return Machine(bytes.substr(0, limit), path, limit).Run();
 }
 
 }  // namespace tensorhaul::pickle

@@ -2,9 +2,11 @@
 
 #include <cstdint>
 #include <deque>
+#include <forward_list>
 #include <optional>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "tensorhaul/tensor.h"
@@ -13,6 +15,12 @@ namespace tensorhaul::pickle {
 
 inline constexpr int64_t kMaxBytes = int64_t{1} << 31;
 inline constexpr int kMaxNesting = 10'000;
+inline constexpr size_t kMaxGlobalBytes = 4096;
+
+struct Node;
+// A large dict's values by name, filled by the first look-up. A pickle can use one dict any number
+// of times, so searching it each time would be quadratic.
+using KeyIndex = std::optional<std::unordered_map<std::string_view, const Node*>>;
 
 // One value of a pickle. Nodes are shared and may form cycles, so whoever walks them recursively
 // must bound both the depth and the number of visits.
@@ -43,6 +51,7 @@ struct Node {
   union {
     int64_t integer = 0;
     double real;
+    KeyIndex* key_index;  // Of a dict; null if it is small.
   };
   std::string_view text{};
   // For an object: its callable, the tuple of arguments, and, if any were added to it, a list of
@@ -66,6 +75,7 @@ struct Node {
   std::string_view maker_name() const;
 
   // A dict's value, or an object's attribute or slot, by name. A None node if there is none.
+  // Only one thread at a time may look into a document.
   const Node& operator[](std::string_view key) const;
   // An item of a tuple or list. A None node if there is none.
   const Node& at(size_t index) const;
@@ -82,7 +92,8 @@ class Document {
  public:
   // Reads the pickle (protocols 2 to 5) that `bytes` starts with. The nodes point into `bytes`.
   // Throws kTruncated if it ends early, and kCorrupt or kUnsupported otherwise, naming `path`.
-  static Document Parse(std::string_view bytes, std::string_view path);
+  // One that shows itself to be longer than `limit` is unsupported, even if it ends early.
+  static Document Parse(std::string_view bytes, std::string_view path, int64_t limit = INT64_MAX);
 
   // NOLINTNEXTLINE(performance-noexcept-move-constructor): moving a deque allocates.
   Document(Document&&) = default;
@@ -100,6 +111,7 @@ class Document {
 
   std::deque<Node> nodes_;
   std::deque<std::string> texts_;
+  std::forward_list<KeyIndex> key_indexes_;
   std::vector<const Node*> persistent_ids_;
   const Node* root_ = nullptr;
   int64_t size_ = 0;

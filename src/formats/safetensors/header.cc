@@ -147,6 +147,7 @@ Header ReadHeader(const io::SourcePtr& source, int64_t start, bool ends_source) 
   dom::parser parser;
   dom::object root;
   if (const auto error = parser.parse(text).get(root); error != simdjson::SUCCESS) {
+    if (error == simdjson::MEMALLOC) throw std::bad_alloc();
     Fail(ErrorKind::kCorrupt, path, "the header is not a valid JSON object: {}",
          simdjson::error_message(error));
   }

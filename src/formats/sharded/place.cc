@@ -56,10 +56,13 @@ std::pair<Dims, Selection> ReadPlace(const StoredTensor& piece, const Json* plac
     }
     counts.push_back(std::ssize(selection[d]));
   }
-  if (!valid || SelectedShape(selection) != piece.shape ||
-      CheckedByteCount(counts, 1).value_or(kMaxBoxes + 1) > kMaxBoxes) {
+  if (!valid || SelectedShape(selection) != piece.shape) {
     Fail(ErrorKind::kCorrupt, path, "the place recorded for tensor {} does not fit its shape {}",
          Quoted(piece.name), FormatDims(piece.shape));
+  }
+  if (CheckedByteCount(counts, 1).value_or(kMaxBoxes + 1) > kMaxBoxes) {
+    Fail(ErrorKind::kUnsupported, path, "holds tensor {} in more than the limit of {} pieces",
+         Quoted(piece.name), kMaxBoxes);
   }
   return {shape, std::move(selection)};
 }
@@ -174,20 +177,28 @@ Catalog OpenFolder(const std::filesystem::path& folder) {
     }
     ranks = RanksIn(name);
   }
-  Catalog catalog;
-  catalog.format = "safetensors";
-  Joiner joiner;
+  std::vector<io::SourcePtr> files;
   for (int64_t rank = 0; rank < ranks; ++rank) {
     const std::filesystem::path path = folder / FileName(rank, ranks);
     if (!io::IsFile(path)) {
       throw Error(ErrorKind::kNotFound, path.string(),
                   fmt::format("the file of rank {} of {} is missing", rank, ranks), ENOENT);
     }
-    Catalog file = safetensors::Read(io::OpenFile(path));
-    joiner.Add(file, path.string(), rank, ranks);
+    files.push_back(io::OpenFile(path));
+  }
+  return Join(files, folder.string());
+}
+
+Catalog Join(std::span<const io::SourcePtr> files, const std::string& path) {
+  Catalog catalog;
+  catalog.format = "safetensors";
+  Joiner joiner;
+  for (int64_t rank = 0; rank < std::ssize(files); ++rank) {
+    Catalog file = safetensors::Read(files[rank]);
+    joiner.Add(file, files[rank]->name(), rank, std::ssize(files));
     catalog.metadata.merge(file.metadata);
   }
-  catalog.tensors = joiner.Finish(folder.string());
+  catalog.tensors = joiner.Finish(path);
   catalog.metadata.erase(std::string(kMetadataKey));
   return catalog;
 }

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -34,6 +35,8 @@ class Place {
 
 // Joins the ranks' files into one checkpoint. Throws if one is missing or is of another run.
 Catalog OpenFolder(const std::filesystem::path& folder);
+// The same from files that are open already, in rank order.
+Catalog Join(std::span<const io::SourcePtr> files, const std::string& path);
 
 // For a rank's file that is opened alone: warns that its tensors are parts.
 void NoteLoneFile(Catalog& catalog, const std::string& path);

@@ -92,18 +92,15 @@ std::map<std::string, std::string> Container::ReadMetadata() const {
 Container::Pickle Container::NextPickle(int64_t& at) const {
   // Nothing gives a pickle's length, and gigabytes of weights may follow it.
   const int64_t left = bytes_.size - at;
+  const int64_t limit = left > pickle::kMaxBytes ? pickle::kMaxBytes : INT64_MAX;
   for (int64_t length = 1 << 16;; length = std::min(length * 4, pickle::kMaxBytes)) {
     Pickle next{std::make_unique<std::string>(bytes_.Part(at, std::min(length, left)).Read()), {}};
     try {
-      next.document = pickle::Document::Parse(*next.bytes, path());
+      next.document = pickle::Document::Parse(*next.bytes, path(), limit);
       at += next.document->size();
       return next;
     } catch (const Error& error) {
       if (error.kind() != ErrorKind::kTruncated || length >= left) throw;
-    }
-    if (length == pickle::kMaxBytes) {
-      Fail(ErrorKind::kUnsupported, path(), "a pickle is larger than the limit of {} bytes",
-           length);
     }
   }
 }

@@ -28,14 +28,37 @@ Value BuiltinOf(std::string_view name, Value argument) {
 // a budget, so that each of its tensors has a name under each path.
 class TreeBuilder {
  public:
-  TreeBuilder(Container& container, std::vector<SavedTensor>& tensors)
+  TreeBuilder(Container& container, std::vector<SavedTensor>& tensors, int64_t slack)
       : container_(container),
         tensors_(tensors),
-        budget_((int64_t{128} << 20) + (container.document().size() * 256)) {}
+        budget_(slack + (container.document().size() * 256)) {}
 
   // A tensor's `integer` is its index in the list.
   Value Build(const Node& node) {
-    Charge(sizeof(Value) + node.text.size());
+    Charge(sizeof(Value));
+    return Unfold(node);
+  }
+
+  void Charge(size_t bytes) {
+    budget_ -= static_cast<int64_t>(bytes);
+    if (budget_ < 0) {
+      Fail(ErrorKind::kUnsupported, container_.path(),
+           "the pickle expands to far more than its size, by using its values over and over");
+    }
+  }
+
+  int64_t budget() const { return budget_; }
+  int64_t omitted() const { return omitted_; }
+
+ private:
+  struct Uses {
+    int64_t count;
+    int64_t least_depth;
+  };
+
+  // The caller has charged for the Value itself.
+  Value Unfold(const Node& node) {
+    Charge(node.text.size());
     switch (node.kind) {
       case Node::Kind::kNone:
         return {};
@@ -71,14 +94,6 @@ class TreeBuilder {
     return Within(&node, [&] { return Composite(node); });
   }
 
-  int64_t omitted() const { return omitted_; }
-
- private:
-  struct Uses {
-    int64_t count;
-    int64_t least_depth;
-  };
-
   // Objects that all refer to each other have a factorial number of paths. So one that lies on a
   // cycle is unfolded a few times, and after that only nearer to the root than before.
   bool MayUnfold(const Node& node) {
@@ -94,14 +109,6 @@ class TreeBuilder {
 
   static Value Text(Kind kind, const Node& node) {
     return {.kind = kind, .text = std::string(node.text)};
-  }
-
-  void Charge(size_t bytes) {
-    budget_ -= static_cast<int64_t>(bytes);
-    if (budget_ < 0) {
-      Fail(ErrorKind::kUnsupported, container_.path(),
-           "the pickle expands to far more than its size, by using its values over and over");
-    }
   }
 
   // Builds one level of the tree, which stands for `node`, or for none if that is null.
@@ -120,7 +127,9 @@ class TreeBuilder {
   Value Holding(Kind kind, const Node* node) {
     Value value{.kind = kind};
     if (node == nullptr) return value;
-    for (const Node* item : node->items) value.items.push_back(Build(*item));
+    Charge(node->items.size() * sizeof(Value));
+    value.items.reserve(node->items.size());
+    for (const Node* item : node->items) value.items.push_back(Unfold(*item));
     return value;
   }
   Value PartHolding(Kind kind, const Node* node) {
@@ -132,8 +141,9 @@ class TreeBuilder {
   void AddAttributes(Value& value, const Node* state) {
     if (state == nullptr || state->kind == Node::Kind::kNone) return;
     const auto is_part = [](const Node* n) { return n->is_dict() || n->kind == Node::Kind::kNone; };
-    if (!state->is_dict() &&
-        !(state->is_sequence() && std::ranges::all_of(state->items, is_part))) {
+    const bool is_pair = state->is_sequence() && state->items.size() <= 2 &&
+                         std::ranges::all_of(state->items, is_part);
+    if (!state->is_dict() && !is_pair) {
       value.attributes = {Value::String("state"), Build(*state)};
       return;
     }
@@ -214,9 +224,10 @@ void RequireWhole(StoredTensor& tensor, const std::string& path) {
 
 }  // namespace
 
-Saved ReadSaved(Container& container, const std::string& prefix, UniqueNames& names) {
+Saved ReadSaved(Container& container, const std::string& prefix, UniqueNames& names,
+                int64_t slack) {
   Saved saved;
-  TreeBuilder builder(container, saved.tensors);
+  TreeBuilder builder(container, saved.tensors, slack);
   saved.tree = builder.Build(container.document().root());
   if (builder.omitted() > 0) {
     saved.warnings.push_back(fmt::format(
@@ -225,9 +236,12 @@ Saved ReadSaved(Container& container, const std::string& prefix, UniqueNames& na
         builder.omitted(), kOmitted));
   }
   VisitTensors(saved.tree, prefix, [&](Value& leaf, const std::string& path) {
+    constexpr size_t kCopiesOfName = 6;
+    builder.Charge(kCopiesOfName * path.size());
     leaf.text = names.Claim(path, container.path(), saved.warnings);
     saved.tensors[std::exchange(leaf.integer, 0)].stored.name = leaf.text;
   });
+  saved.slack_used = std::max<int64_t>(slack - builder.budget(), 0);
   return saved;
 }
 

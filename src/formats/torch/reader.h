@@ -14,17 +14,23 @@ inline constexpr std::string_view kOneRanksPart =
     "the file holds only one rank's part of it; name all ranks' files "
     "NAME_world_size_N_rank_R.pt and open their folder";
 
+// Unfolded, a pickle may take 256 times its size in memory, and this much more.
+inline constexpr int64_t kTreeSlack = int64_t{128} << 20;
+
 // All that one torch.save wrote.
 struct Saved {
   Value tree{};
   // Named by their paths, one for each tensor of the tree.
   std::vector<SavedTensor> tensors{};
   std::vector<std::string> warnings{};
+  int64_t slack_used = 0;
 };
 
 // Reads the pickle and the headers of its storages, but none of their contents. The tensors'
-// names begin with `prefix`, and are claimed from `names`.
-Saved ReadSaved(Container& container, const std::string& prefix, UniqueNames& names);
+// names begin with `prefix`, and are claimed from `names`. Pickles whose trees are kept together
+// share one slack.
+Saved ReadSaved(Container& container, const std::string& prefix, UniqueNames& names,
+                int64_t slack = kTreeSlack);
 
 // Moves the tensors and warnings into `catalog`.
 void AddWholeTensors(Saved& saved, Catalog& catalog);

@@ -1,6 +1,7 @@
 // Where the local part of a pickled DTensor or ShardedTensor lies in the whole.
 
 #include <algorithm>
+#include <set>
 
 #include "base/fail.h"
 #include "formats/torch/tensors.h"
@@ -104,7 +105,8 @@ void AddPieces(StoredTensor& tensor, const Chunk& local, const Selection& select
 }  // namespace
 
 void AddDTensorChunks(StoredTensor& tensor, const Node& state, const LocalReader& local,
-                      const std::string& path) {
+                      Container& container) {
+  const std::string& path = container.path();
   const Node& slots = state.is_dict() ? state : state.at(1);
   const Node& spec = slots["_spec"];
   const Node& position = spec["mesh"]["_coordinate_on_dim"];
@@ -129,6 +131,7 @@ void AddDTensorChunks(StoredTensor& tensor, const Node& state, const LocalReader
     const int64_t rank = std::ssize(tensor.shape);
     if (cuts && (placement->dim < -rank || placement->dim >= rank))
       FailMalformed(path, "placement");
+    container.ChargeInnerTensors(placement->split_factor);
     placements.push_back(*placement);
   }
   Dims ordered_mesh;
@@ -152,8 +155,10 @@ void AddDTensorChunks(StoredTensor& tensor, const Node& state, const LocalReader
 }
 
 void AddShardedTensorChunks(StoredTensor& tensor, const Node& state, const LocalReader& local,
-                            const std::string& path) {
+                            Container& container) {
+  const std::string& path = container.path();
   if (!state.at(0).is_sequence()) FailMalformed(path, "list of shards");
+  std::set<Dims> origins;
   for (const Node* shard : state.at(0).items) {
     StoredTensor part = local((*shard)["tensor"]);
     const auto origin = (*shard)["metadata"]["shard_offsets"].AsDims();
@@ -162,6 +167,8 @@ void AddShardedTensorChunks(StoredTensor& tensor, const Node& state, const Local
       FailMalformed(path, "shard");
     }
     if (!Contributes(part, tensor, path)) continue;
+    // torch forbids it, and each repeat would have its bytes compared with the first's.
+    if (!origins.insert(*origin).second) FailMalformed(path, "list of shards");
     tensor.chunks.emplace_back(std::move(part.chunks[0])).box.origin = *origin;
   }
 }

@@ -149,7 +149,7 @@ class Rebuild {
       SetDType(saved.stored, At(2).at(1), path_);
       SetShape(saved.stored, At(2).at(2), path_);
       const auto add = type.ends_with(":DTensor") ? AddDTensorChunks : AddShardedTensorChunks;
-      add(saved.stored, At(3), [&](const Node& node) { return Inner(node); }, path_);
+      add(saved.stored, At(3), [&](const Node& node) { return Inner(node); }, container_);
       return saved;
     }
     auto saved = Rebuild(container_, At(2), depth_ + 1).Run(At(0));

@@ -35,8 +35,8 @@ void SetShape(StoredTensor& tensor, const pickle::Node& size, const std::string&
 // Each adds one rank's chunks to a tensor that has its global shape. `local` reads a local tensor.
 using LocalReader = std::function<StoredTensor(const pickle::Node&)>;
 void AddDTensorChunks(StoredTensor& tensor, const pickle::Node& state, const LocalReader& local,
-                      const std::string& path);
+                      Container& container);
 void AddShardedTensorChunks(StoredTensor& tensor, const pickle::Node& state,
-                            const LocalReader& local, const std::string& path);
+                            const LocalReader& local, Container& container);
 
 }  // namespace tensorhaul::formats::torch

@@ -23,6 +23,10 @@ struct Extent {
 
 bool SameBytes(const Extent& a, const Extent& b);
 
+// How many times its size a compressed pickle may grow, beyond a fixed allowance. Parsing takes
+// memory in proportion to the result.
+inline constexpr int64_t kMaxPickleRatio = 100;
+
 enum class Compression { kDeflate, kZstd };
 
 // Gives random access to compressed streams in bounded memory: once a few megabytes are taken,

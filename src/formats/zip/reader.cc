@@ -15,6 +15,9 @@ constexpr int64_t kEnd64Size = 56;
 constexpr size_t kCentralSize = 46;
 constexpr int64_t kLocalSize = 30;
 constexpr int64_t kMaxDirectoryBytes = int64_t{1} << 30;
+// A storage for each tensor, and the archive's own few.
+constexpr int64_t kMaxRecords = kMaxTensors + 100;
+constexpr int64_t kInflateSlack = int64_t{4} << 20;
 // Deflate cannot shrink anything by more than this.
 constexpr int64_t kMaxDeflateRatio = 1032;
 
@@ -32,6 +35,11 @@ Archive::Archive(Extent bytes, std::shared_ptr<Inflater> inflater)
   if (extent.size > kMaxDirectoryBytes) {
     Fail(ErrorKind::kUnsupported, bytes_.source->name(),
          "the zip directory has {} bytes; the limit is {}", extent.size, kMaxDirectoryBytes);
+  }
+  if (count < 0 || count > kMaxRecords) {
+    Fail(ErrorKind::kUnsupported, bytes_.source->name(),
+         "the zip archive has {} records; the limit is {}", static_cast<uint64_t>(count),
+         kMaxRecords);
   }
   const std::string directory = extent.Read();
   std::string_view rest = directory;
@@ -129,6 +137,13 @@ std::string Archive::Read(const std::string& name, int64_t limit) const {
   if (contents.bytes.size > limit) {
     Fail(ErrorKind::kUnsupported, bytes_.source->name(), "record {} has {} bytes; the limit is {}",
          Quoted(name), contents.bytes.size, limit);
+  }
+  if (const int64_t stored = entries_.at(name).stored_size;
+      (contents.bytes.size - kInflateSlack) / kMaxPickleRatio > stored) {
+    Fail(ErrorKind::kUnsupported, bytes_.source->name(),
+         "record {} inflates from {} to {} bytes, past the limit of {} times its size; if you "
+         "trust the file, zip it again without compression",
+         Quoted(name), stored, contents.bytes.size, kMaxPickleRatio);
   }
   std::string bytes = contents.bytes.Read();
   if (contents.record != nullptr && Crc32(io::AsBytes(bytes)) != contents.record->crc32) {

@@ -36,7 +36,8 @@ class Archive {
 
   // Reads the record's header, and none of its contents.
   Contents Locate(const std::string& name) const;
-  // Reads a record of at most `limit` bytes, and checks its checksum.
+  // Reads a record of at most `limit` bytes, and checks its checksum. A compressed one may not
+  // grow beyond kMaxPickleRatio times its size and 4 MiB more.
   std::string Read(const std::string& name, int64_t limit) const;
 
  private:
