@@ -15,3 +15,5 @@ if(TARGET tensorhaul)
   target_link_libraries(read_shard PRIVATE tensorhaul::tensorhaul)
   tensorhaul_warnings(read_shard)
 endif()
+
+add_subdirectory(${PROJECT_SOURCE_DIR}/fuzz ${PROJECT_BINARY_DIR}/fuzz)

@@ -1,0 +1,12 @@
+# Without TENSORHAUL_FUZZ the targets are only compiled, which keeps them linted and up to date.
+set(fuzz_sources harness.cc mutator.cc targets.cc)
+if(TENSORHAUL_FUZZ)
+  add_executable(tensorhaul_fuzz ${fuzz_sources})
+  target_link_options(tensorhaul_fuzz PRIVATE -fsanitize=fuzzer)
+else()
+  add_library(tensorhaul_fuzz OBJECT ${fuzz_sources})
+  target_compile_options(tensorhaul_fuzz PRIVATE -O0)
+endif()
+target_include_directories(tensorhaul_fuzz PRIVATE ${PROJECT_SOURCE_DIR}/src)
+target_link_libraries(tensorhaul_fuzz PRIVATE tensorhaul_core ${tensorhaul_dependencies})
+tensorhaul_warnings(tensorhaul_fuzz)

@@ -1,0 +1,217 @@
+"""Rewrites fuzz/seeds with each format's real writer, in the layouts that targets.cc describes.
+
+Run it in the tests' environment: `PYTHONPATH=tests/python python fuzz/make_seeds.py`.
+"""
+
+import argparse
+import collections
+import io
+import json
+import os
+import pickle
+import re
+import shutil
+import tempfile
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import safetensors.torch
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed._shard import sharded_tensor
+from torch.distributed.checkpoint._extension import ZStandard
+from torch.distributed.checkpoint.filesystem import SerializationFormat
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor, init_device_mesh
+from torch.distributed.tensor.placement_types import _StridedShard
+
+from support import ROOT, quantized, raw_bytes, schemes
+from support.transfer_queue import original as serial_utils
+
+SEEDS = ROOT / "fuzz" / "seeds"
+DATA = ROOT / "tests" / "data"
+
+
+def write(target: str, name: str, *parts: bytes) -> None:
+    (SEEDS / target).mkdir(parents=True, exist_ok=True)
+    (SEEDS / target / re.sub(r"\W+", "-", name)).write_bytes(b"\n@@@\n".join(parts))
+
+
+def saved(tree: object, legacy: bool = False, protocol: int = 2) -> bytes:
+    out = io.BytesIO()
+    torch.save(tree, out, _use_new_zipfile_serialization=not legacy, pickle_protocol=protocol)
+    return out.getvalue()
+
+
+def header_and_data(file: bytes) -> tuple[bytes, bytes]:
+    end = 8 + int.from_bytes(file[:8], "little")
+    return file[8:end], file[end:]
+
+
+def safetensors_seeds() -> None:
+    tensors = {"a": torch.rand(2, 3), "b": torch.tensor(True), "c": torch.zeros(0, 2).half()}
+    tensors["d"] = torch.ones(2, 2, dtype=torch.uint8).view(torch.float4_e2m1fn_x2)
+    file = safetensors.torch.save(tensors, {"format": "pt"})
+    write("safetensors", "whole", file)
+    write("safetensors", "dtypes", *header_and_data(file))
+    file = (DATA / "safetensors-v1" / "quantized.safetensors").read_bytes()
+    write("safetensors", "quantized", *header_and_data(file))
+    ranks = sorted((DATA / "sharded-v1").iterdir())
+    write("safetensors", "ranks", *(p for r in ranks for p in header_and_data(r.read_bytes())))
+
+
+def rezipped(file: bytes, zip64: bool) -> bytes:
+    out = io.BytesIO()
+    limit = zipfile.ZIP64_LIMIT
+    zipfile.ZIP64_LIMIT = 16 if zip64 else limit
+    with zipfile.ZipFile(io.BytesIO(file)) as old, zipfile.ZipFile(out, "w") as new:
+        new.comment = b"comment"
+        for name in old.namelist():
+            content = b"big" if name.endswith("byteorder") else old.read(name)
+            new.writestr(zipfile.ZipInfo(name), content, zipfile.ZIP_DEFLATED)
+    zipfile.ZIP64_LIMIT = limit
+    return out.getvalue()
+
+
+def without_checksums(file: bytes) -> bytes:
+    """An edit would otherwise stop at them."""
+    return re.sub(rb"(?s)(PK\x01\x02.{12}).{4}", rb"\1\0\0\0\0", file)
+
+
+def torch_seeds() -> None:
+    base = torch.rand(3, 4)
+    views = {"a": base, "t": base.T, "e": base[1].expand(2, 4), "c": torch.tensor([1j]).conj()}
+    write("zip", "stored", without_checksums(saved(views | {"f": base.to(torch.float8_e5m2)})))
+    write("zip", "deflated", without_checksums(rezipped(saved(views), zip64=False)))
+    write("zip", "zip64", rezipped(saved(base), zip64=True))
+    write("zip", "ours", (DATA / "torch-v1.pt").read_bytes())
+
+    cycle = [base]
+    cycle.append(argparse.Namespace(cycle=cycle))
+    marked = torch.ones(2)
+    marked.note = "attribute"
+    values = [None, True, -1, 2**40, 2**70, 0.5, "é", b"\xff", bytearray(b"a"), {1}, frozenset([2])]
+    trees = {
+        "views": views,
+        "module": torch.nn.Linear(2, 1),
+        "values": {(1, 2): values, 1.5: collections.Counter("ab"), None: cycle, 3: marked},
+        "unreadable": [
+            base.to_sparse(),
+            base.to_sparse_csr(),
+            base.to("meta"),
+            torch.quantize_per_tensor(base, 0.1, 0, torch.qint8),
+            torch.nested.nested_tensor([base[0], base[1, :2]]),
+        ],
+    }
+    for name, tree in trees.items():
+        write("pickle", name, saved(tree, legacy=True))
+    write("pickle", "embedded", pickle.dumps({"a": base, "b": values}, protocol=5))
+
+
+def rank_main(rank: int) -> None:
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{Path.cwd()}/store", rank=rank, world_size=2)
+    line, grid = init_device_mesh("cpu", (2,)), init_device_mesh("cpu", (1, 2))
+    whole = torch.arange(12.0).reshape(3, 4)
+    tree = {"a": distribute_tensor(whole, grid, [Replicate(), Shard(0)]), "b": whole}
+    dcp.save(tree, checkpoint_id="chunks")
+    dcp.save(tree | {"step": rank}, checkpoint_id="rank-local", use_collectives=False)
+    dcp.save(tree, storage_writer=dcp.HuggingFaceStorageWriter("pieces", save_distributed=True))
+    part = sharded_tensor.Shard.from_tensor_and_offsets(whole[:1].clone(), [rank, 0], rank)
+    trees = {
+        "dtensor": tree,
+        "strided": distribute_tensor(whole, line, [_StridedShard(1, split_factor=2)]),
+        "sharded": sharded_tensor.init_from_local_shards([part], 2, 4),
+    }
+    for name, value in trees.items():
+        Path(f"{name}-{rank}.pt").write_bytes(saved(value, legacy=True))
+    dist.barrier()
+    dist.destroy_process_group()
+
+
+def distributed_seeds() -> None:
+    def read(*paths: str) -> list[bytes]:
+        return [without_checksums(Path(path).read_bytes()) for path in paths]
+
+    torch.multiprocessing.start_processes(rank_main, nprocs=2, start_method="fork")
+    for name in "dtensor", "strided", "sharded":
+        write("pickle", name, *read(f"{name}-0.pt", f"{name}-1.pt"))
+    piece = min(Path("pieces").rglob("shard-*"))
+    write("safetensors", "piece", *header_and_data(piece.read_bytes()))
+    files = [f"rank-local/__{rank}{end}" for rank in (0, 1) for end in (".metadata", "_0.distcp")]
+    write("dcp", "rank-local", *read(*files))
+    # Both ranks' chunks are listed twice, as if each rank had saved all.
+    files = [f"chunks/{name}" for rank in (0, 1) for name in (".metadata", f"__{rank}_0.distcp")]
+    write("dcp", "chunks", *read(*files))
+    tree = {"a": {"b": [torch.rand(2, 3), torch.zeros(0)]}, "step": (1, torch.ones(1))}
+    for name, options in {
+        "nested": {},
+        "zstd": {"_extensions": [ZStandard()]},
+        "safetensors": {"serialization_format": SerializationFormat.SAFETENSORS},
+    }.items():
+        dcp.save(tree, storage_writer=dcp.FileSystemWriter(name, **options), no_dist=True)
+        write("dcp", name, *read(f"{name}/.metadata", f"{name}/__0_0.distcp"))
+
+
+def declared(name: str, tensor: torch.Tensor) -> bytes:
+    words = [name, str(tensor.dtype).removeprefix("torch."), *map(str, tensor.shape)]
+    is_text = "quant_state" in name or name.endswith("comfy_quant")
+    return (
+        " ".join(words).encode()
+        + b"\n"
+        + raw_bytes(tensor).numpy().tobytes()[: 500 if is_text else 24]
+    )
+
+
+def quantization_seeds() -> None:
+    cases = {name: make() for name, make in (quantized.CASES | schemes.SCHEME_CASES).items()}
+    for name, case in cases.items():
+        if "many tiles" in name:
+            continue
+        config = json.dumps(case.model | {"quantization_config": case.quantization}).encode()
+        write("quantization", name, config, *(declared(*item) for item in case.tensors.items()))
+    for name in "comfy-e4m3", "comfy-e5m2", "modelopt-mxfp8":
+        with safetensors.safe_open(DATA / "quantization" / f"{name}.safetensors", "pt") as file:
+            metadata, names = dict(file.metadata() or {}), file.keys()
+            config = f'{{"quantization_config": {metadata.pop("config", "null")}}}'
+            parts = [declared(n, file.get_tensor(n)) for n in names if "expected" not in n]
+        parts += [f"{key}\n{value}".encode() for key, value in metadata.items()]
+        write("quantization", name, config.encode(), *parts)
+    write(
+        "quantization",
+        "utf-16",
+        json.dumps({"é": [float("inf")]}, ensure_ascii=False).encode("utf-16"),
+    )
+
+
+def packed_seeds() -> None:
+    parts = [torch.ones(1, 2), torch.ones(2, 2)]
+    values = {
+        "plain": {"a": [None, True, -1, 2**63, 0.5, "é", b"\0"], 1: {}},
+        "tensors": [torch.rand(2, 3), torch.tensor(1).bfloat16(), np.ones(2, ">f4")],
+        "nested": torch.nested.nested_tensor(parts, layout=torch.jagged),
+        "numpy": [np.float16(1), np.datetime64(1, "ms"), np.array(["a"]), np.zeros(1, "M8[s]")],
+        "objects": [argparse.Namespace(a=1), len, 1j],
+    }
+    for name, value in values.items():
+        write("packed", name, *map(bytes, serial_utils.encode(value)), b"")
+    write("packed", "buffer", (DATA / "packed-v1.bin").read_bytes())
+
+
+def main() -> None:
+    torch.manual_seed(0)
+    torch.set_num_threads(1)
+    shutil.rmtree(SEEDS, ignore_errors=True)
+    with tempfile.TemporaryDirectory() as folder:
+        os.chdir(folder)
+        distributed_seeds()
+    os.chdir(ROOT)
+    safetensors_seeds()
+    torch_seeds()
+    quantization_seeds()
+    packed_seeds()
+
+
+if __name__ == "__main__":
+    main()
