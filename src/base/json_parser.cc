@@ -83,6 +83,11 @@ Json Json::Parse(std::string_view text, std::string_view path) {
     Fail(ErrorKind::kUnsupported, path, "the JSON nests deeper than the limit of {}",
          kMaxJsonDepth);
   }
+  if (error == simdjson::SCALAR_DOCUMENT_AS_VALUE) {
+    constexpr size_t kShown = 16;
+    Fail(ErrorKind::kCorrupt, path, "not valid JSON: it starts with {}, not with '{{' or '['",
+         Quoted(std::string_view(padded).substr(0, kShown)));
+  }
   const char* rest = nullptr;
   const bool more = document.current_location().get(rest) == simdjson::SUCCESS;
   if (error == simdjson::SUCCESS && !more) return root;

@@ -88,13 +88,17 @@ TEST(Json, ReadsWhatEditorsSave) {
 }
 
 TEST(Json, RefusesBrokenText) {
-  for (const std::string& text : std::vector<std::string>{
-           "", "{", "{\"a\":}", "{\"a\":1,}", "{\"a\":tru}", "{\"a\":1} {}", "[1 2]", "[1}", "7",
-           "{\"a\":{}", "[[1]", std::string(5000, '[') + std::string(5000, ']')}) {
+  for (const std::string& text :
+       std::vector<std::string>{"", "{", "{\"a\":}", "{\"a\":1,}", "{\"a\":tru}", "{\"a\":1} {}",
+                                "[1 2]", "[1}", "7", "{\"a\":{}", "[[1]"}) {
     EXPECT_THAT([&] { Json::Parse(text, "config.json"); },
                 FailsWith(ErrorKind::kCorrupt, "config.json: not valid JSON"))
         << text;
   }
+  EXPECT_THAT([] { Json::Parse("// note\n{}", ""); },
+              FailsWith(ErrorKind::kCorrupt, "it starts with '// note"));
+  EXPECT_THAT([] { Json::Parse(std::string(5000, '[') + std::string(5000, ']'), ""); },
+              FailsWith(ErrorKind::kUnsupported, "deeper than the limit of 200"));
 }
 
 }  // namespace
