@@ -34,7 +34,7 @@ HEADER = "| Work | tensorhaul | Peer | Peer's | Speed ratio |\n|---|--:|---|--:|
 
 def is_wanted(work: str) -> bool:
     """$ROWS may hold parts of rows' names, with commas between them, to run only those."""
-    return any(part in work for part in os.environ.get("ROWS", "").split(","))
+    return any(part in work.lower() for part in os.environ.get("ROWS", "").lower().split(","))
 
 
 def best_seconds(

@@ -23,8 +23,8 @@ test_on_arm() {
     -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc \
     -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_FIND_ROOT_PATH="$libraries" \
     -DCMAKE_FIND_ROOT_PATH_MODE_{INCLUDE,LIBRARY,PACKAGE}=ONLY \
-    -DTENSORHAUL_{CLI,LIBRARY}=OFF -DTENSORHAUL_{TESTS,WERROR}=ON
-  cmake --build build/arm -j "$jobs" --target tensorhaul_tests
+    -DCMAKE_CXX_FLAGS_RELEASE=-O1 -DTENSORHAUL_{CLI,LIBRARY}=OFF -DTENSORHAUL_{TESTS,WERROR}=ON
+  cmake --build build/arm -j "$jobs" --target tensorhaul_tests -- -k 0
   qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/tests/cpp/tensorhaul_tests --gtest_brief=1 "$@"
 }
 
@@ -36,8 +36,8 @@ test_with_latest() {
     -c conda-forge clangxx libhwy simdjson fmt cli11 libdeflate zlib zstd msgpack-cxx gtest gmock
   cmake -G Ninja -B build/latest --log-level=WARNING -DCMAKE_PREFIX_PATH="$prefix" \
     -DCMAKE_C_COMPILER="$prefix/bin/clang" -DCMAKE_CXX_COMPILER="$prefix/bin/clang++" \
-    -DTENSORHAUL_{TESTS,WERROR}=ON
-  cmake --build build/latest -j "$jobs"
+    -DCMAKE_CXX_FLAGS_RELEASE=-O0 -DTENSORHAUL_{TESTS,WERROR}=ON
+  cmake --build build/latest -j "$jobs" -- -k 0
   build/latest/tests/cpp/tensorhaul_tests --gtest_brief=1
   build/latest/cli/tensorhaul verify samples/tiny-fp8
 }

@@ -27,3 +27,15 @@ def test_links_lead_to_files_and_headings():
                 headings = re.findall(r"^#+ (.*)", target.read_text().lower(), re.MULTILINE)
                 slugs = [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
                 assert anchor in slugs, f"{page}: {path}#{anchor}"
+
+
+def test_each_guarantee_names_tests_that_exist():
+    rows = re.findall(r"^\| .* \|$", (ROOT / "docs/guarantees.md").read_text(), re.MULTILINE)
+    claims = [row for row in rows if "Shown by" not in row]
+    assert claims
+    for claim in claims:
+        tests = re.findall(r"\[([\w.]+)\]\(\.\./(tests/[^)]+)\)", claim)
+        assert tests, claim
+        for name, path in tests:
+            definition = f"({name.replace('.', ', ')})" if "." in name else f"def {name}("
+            assert definition in (ROOT / path).read_text(), name
