@@ -1,9 +1,11 @@
 #include "views/tree_renaming.h"
 
 #include <algorithm>
+#include <charconv>
 #include <map>
 #include <optional>
 #include <unordered_map>
+#include <unordered_set>
 
 #include "base/fail.h"
 #include "base/text.h"
@@ -61,6 +63,13 @@ class Mover {
   void Run(Value& tree) {
     Moves moves;
     TakeOut(tree, "", moves);
+    // A dict that is left empty goes, unless something is on its way into it.
+    for (const Move& move : moves) {
+      for (size_t dot = 0; (dot = move.to.find('.', dot + 1)) != std::string::npos;) {
+        emptied_.erase(move.to.substr(0, dot));
+      }
+    }
+    DropEmptied(tree, "");
     PutIn(tree, "", std::move(moves));
   }
 
@@ -69,12 +78,21 @@ class Mover {
     std::string to;  // Below the dict that it is being put in; empty for that dict itself.
     Value value;
     std::optional<Value> key{};  // Its own, if it keeps that.
+    bool had_number = false;     // Its old key was an integer, as those of an optimizer's state.
+
+    Value NewKey() const {
+      int64_t number = 0;
+      std::from_chars(to.data(), to.data() + to.size(), number);
+      const bool is_number = had_number && std::to_string(number) == to;
+      return key.value_or(is_number ? Value::Int(number) : Value::String(to));
+    }
   };
   using Moves = std::vector<Move>;
 
-  // Returns whether that emptied the dict.
-  bool TakeOut(Value& dict, const std::string& path, Moves& moves) const {
+  // Returns whether that left nothing in the dict but emptied ones.
+  bool TakeOut(Value& dict, const std::string& path, Moves& moves) {
     std::vector<Value> kept;
+    bool emptied = !dict.items.empty();
     for (size_t i = 0; i < dict.items.size(); i += 2) {
       Value& value = dict.items[i + 1];
       const std::string from = JoinPath(path, KeyName(dict.items[i], i / 2));
@@ -83,15 +101,34 @@ class Mover {
         formats::VisitTensors(value, "", [&](Value& tensor, const std::string&) {
           tensor.text = renamer_.Apply(tensor.text);
         });
-        moves.push_back({std::move(*to), std::move(value)});
-      } else if (to || !value.is_dict() || !TakeOut(value, from, moves)) {
-        kept.push_back(std::move(dict.items[i]));
-        kept.push_back(std::move(value));
+        const bool had_number = dict.items[i].kind == Value::Kind::kInt;
+        moves.push_back({std::move(*to), std::move(value), {}, had_number});
+        continue;
       }
+      if (!to && value.is_dict() && TakeOut(value, from, moves)) {
+        emptied_.insert(from);
+      } else {
+        emptied = false;
+      }
+      kept.push_back(std::move(dict.items[i]));
+      kept.push_back(std::move(value));
     }
-    const bool emptied = kept.empty() && !dict.items.empty();
     dict.items = std::move(kept);
     return emptied;
+  }
+
+  void DropEmptied(Value& dict, const std::string& path) const {
+    std::vector<Value> kept;
+    for (size_t i = 0; i < dict.items.size(); i += 2) {
+      if (Value& value = dict.items[i + 1]; value.is_dict() && !value.items.empty()) {
+        DropEmptied(value, JoinPath(path, KeyName(dict.items[i], i / 2)));
+      }
+      const bool is_empty = dict.items[i + 1].is_dict() && dict.items[i + 1].items.empty();
+      if (is_empty && emptied_.contains(JoinPath(path, KeyName(dict.items[i], i / 2)))) continue;
+      kept.push_back(std::move(dict.items[i]));
+      kept.push_back(std::move(dict.items[i + 1]));
+    }
+    dict.items = std::move(kept);
   }
 
   // Each goes into the deepest dict whose path it continues, and two dicts of one path are merged.
@@ -110,7 +147,8 @@ class Mover {
         deeper[place].push_back(std::move(move));
       } else if (const auto [other, is_new] = places.emplace(move.to, dict.items.size() + 1);
                  is_new) {
-        dict.Add(move.key.value_or(Value::String(move.to)), std::move(move.value));
+        Value key = move.NewKey();
+        dict.Add(std::move(key), std::move(move.value));
       } else if (move.value.kind != Value::Kind::kTensor ||
                  dict.items[other->second].kind != Value::Kind::kTensor) {
         // Of two tensors, the one that stayed is renamed by itself, and its name is the other's
@@ -143,6 +181,7 @@ class Mover {
 
   const Renamer& renamer_;
   const std::string& file_;
+  std::unordered_set<std::string> emptied_;  // Paths of dicts.
 };
 
 }  // namespace

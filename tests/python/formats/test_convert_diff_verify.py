@@ -79,6 +79,16 @@ OPTIM = {"state": {0: {"m": W}}, "param_groups": [{"lr": 0.1, "params": [0]}]}
             {"rename": ["a.w=a.v", "b.*=a.*"]},
             {"a": {"w": V, "v": W}},
         ),
+        (
+            {"o": {"state": {1: {"m": W, "step": 3}}}},
+            {"rename": "o.state.1.*=o.state.0.*"},
+            {"o": {"state": {0: {"m": W, "step": 3}}}},
+        ),
+        (
+            {"model": {"encoder": {"w": W}}},
+            {"rename": "model.encoder.*=model.enc.*"},
+            {"model": {"enc": {"w": W}}},
+        ),
     ],
 )
 @pytest.mark.filterwarnings("error")
