@@ -132,11 +132,10 @@ void Staging::Publish(const std::function<bool(const std::string&)>& is_outdated
   CopyPermissions(target_, output);
   if (kind_ == Kind::kFile || !IsPresent(target_)) {
     Rename(output, target_);
+    SyncFolder(work_.parent_path());
   } else {
     work::ReplaceFolder(work_, target_, is_outdated);
   }
-  // The old output goes only once the new one is sure to be found after a crash.
-  SyncFolder(work_.parent_path());
   work::Settle(work_, target_, lock_);
 }
 

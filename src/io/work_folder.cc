@@ -184,6 +184,8 @@ void SettleExchange(const fs::path& work, const fs::path& target) {
                 {replaced.begin(), replaced.end()}};
   if (IsPresent(rescue.previous)) rescue.Visit({});
   for (const fs::path& folder : rescue.changed) SyncFolder(folder);
+  // The old output goes only once the new one is sure to be found after a crash.
+  SyncFolder(work.parent_path());
   Remove(work / "replaced");
 }
 
@@ -332,6 +334,7 @@ void ReplaceFolder(fs::path& work, const fs::path& target,
     Rename(work, target / work.filename());
     work = target / work.filename();
   }
+  SyncFolder(target);
   WriteNames(work / "outdated", fates.outdated);
 }
 
@@ -349,7 +352,7 @@ void Recover(const fs::path& target) {
 void CheckNotMovedAway(const fs::path& target) {
   for (const std::string& name : EntriesOf(target.parent_path(), PrefixFor(target))) {
     const fs::path work = target.parent_path() / name;
-    if (!Exists(work / "old") || !Exists(work / "new")) continue;
+    if (!IsPresent(work / "old") || !IsPresent(work / "new")) continue;
     Fail(ErrorKind::kCorrupt, target.string(),
          "a run is replacing this folder, or was killed at it. The checkpoint is whole in {}: move "
          "it back, or the next convert or save to this path will",

@@ -109,13 +109,16 @@ std::unordered_set<std::string> OutdatedEntries(const fs::path& folder,
   std::unordered_set<std::string> outdated;
   std::vector<std::string> others;
   std::vector<std::string> settings;
+  std::vector<std::string> old_tokenizer;
   for (const std::string& entry : entries) {
     const auto weights = ParseWeightsName(entry);
     if (io::IsFolder(folder / entry)) continue;
     if (formats::hf::IsDistributedFileName(entry) || formats::sharded::IsFileName(entry) ||
-        (new_config && quant::IsConfigFileName(entry)) ||
-        (new_tokenizer && (IsVocabulary(entry) || IsTokenList(entry)))) {
+        (new_config && quant::IsConfigFileName(entry))) {
       outdated.insert(entry);
+    } else if (new_tokenizer && (IsVocabulary(entry) || IsTokenList(entry))) {
+      outdated.insert(entry);
+      if (std::ranges::count(arriving, entry) == 0) old_tokenizer.push_back(entry);
     } else if (weights && weights->is_standard() && weights->precedence() <= last_outdated) {
       outdated.insert(entry);
       if (weights->kind != WeightsName::Kind::kIndex) continue;
@@ -129,6 +132,11 @@ std::unordered_set<std::string> OutdatedEntries(const fs::path& folder,
                (IsSetting(entry) || IsVocabulary(entry) || IsTokenList(entry))) {
       settings.push_back(entry);
     }
+  }
+  if (!old_tokenizer.empty()) {
+    warnings.push_back(
+        fmt::format("{}: these were removed, since the new tokenizer replaces them: {}",
+                    Printable(folder.string()), QuotedList(old_tokenizer)));
   }
   if (!settings.empty()) {
     warnings.push_back(

@@ -123,7 +123,9 @@ def test_a_new_tokenizer_is_not_mixed_with_the_old_one(tmp_path):
     tensorhaul.save(TENSORS, old)
     assert (old / "tokenizer.json").exists()
     (new / "tokenizer.model").write_text("new")
-    assert "'chat_template.jinja'" in cli("convert", new, old, "--force").stderr
+    said = cli("convert", new, old, "--force").stderr
+    assert "apply to the new model: 'chat_template.jinja'" in said
+    assert "replaces them: 'added_tokens.json', 'tokenizer.json'" in said
     others = {path.name for path in old.iterdir() if "safetensors" not in path.name}
     assert others == {"config.json", "tokenizer.model", "chat_template.jinja"}
 

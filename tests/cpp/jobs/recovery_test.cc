@@ -1,9 +1,12 @@
 // What becomes of a folder's files when others use it during a run, or after a killed one.
+#include <set>
+
 #include "io/folder.h"
 #include "io/staging.h"
 #include "support/checkpoints.h"
 #include "support/faulty_system.h"
 #include "support/helpers.h"
+#include "tensorhaul/shard.h"
 
 namespace tensorhaul {
 namespace {
@@ -203,6 +206,74 @@ TEST_F(Recovery, EverythingIsSyncedBeforeItIsPublished) {
   staging.Publish();
   // The new parent's entry, the file, and the file's entry.
   EXPECT_THAT(calls, ElementsAre("fsync", "pwrite", "fsync", "rename", "fsync"));
+}
+
+// Notes which files and folders of a new output have changed since their last sync.
+class SyncLedger final : public io::System {
+ public:
+  explicit SyncLedger(fs::path target) : target_(std::move(target)) {}
+
+  ssize_t Pwrite(int fd, const void* data, size_t size, off_t offset) override {
+    if (const fs::path path = PathOf(fd); path.parent_path().filename() == "new") {
+      if (written_.insert(path).second) unsynced_.insert(path.parent_path());
+      unsynced_.insert(path);
+    }
+    return System::Pwrite(fd, data, size, offset);
+  }
+  int Fsync(int fd) override {
+    unsynced_.erase(PathOf(fd));
+    return 0;
+  }
+  int Rename(const char* from, const char* to, unsigned flags) override {
+    if (to == target_) {
+      EXPECT_THAT(unsynced_, ::testing::IsEmpty());
+      published_files_ += std::exchange(written_, {}).size();
+    }
+    return System::Rename(from, to, flags);
+  }
+
+  size_t published_files() const { return published_files_; }
+
+ private:
+  static fs::path PathOf(int fd) { return fs::read_symlink("/proc/self/fd/" + std::to_string(fd)); }
+
+  fs::path target_;
+  std::set<fs::path> written_;
+  std::set<fs::path> unsynced_;
+  size_t published_files_ = 0;
+  io::ScopedSystem installed_{*this};
+};
+
+TEST_F(Recovery, EveryFileOfAFolderIsSyncedBeforeItIsPublished) {
+  const auto files_published_by = [&](const std::function<void()>& write) {
+    SyncLedger ledger(fs::canonical(out));
+    write();
+    return ledger.published_files();
+  };
+  EXPECT_EQ(files_published_by([&] { SaveAll(after, out); }), 3);
+  EXPECT_GE(files_published_by([&] { SaveAll(after, out, Format::kDcp); }), 2);
+  SaveAll(after, folder / "source");
+  EXPECT_EQ(files_published_by([&] {
+              Shard(folder / "source", out, {{2}, {"tp"}, {{"*", {Placement::Shard(0)}}}},
+                    {.force = true});
+            }),
+            2);
+}
+
+TEST_F(Recovery, TheOldOutputStaysUntilTheExchangeIsSynced) {
+  {
+    bool exchanged = false;
+    const FaultySystem failing([&](std::string_view call) {
+      exchanged = exchanged || call == "renameat2";
+      return exchanged && call == "fsync" ? EIO : 0;
+    });
+    fs::remove_all(out / "logs");
+    EXPECT_THAT([&] { SaveAll(after, out); }, FailsWith(ErrorKind::kIo, "Input/output error"));
+  }
+  EXPECT_EQ(ReadAll(folder / Entries().at(0) / "new"), before);
+  Staging::Recover(out);
+  EXPECT_EQ(ReadAll(out), after);
+  EXPECT_THAT(Entries(), ElementsAre("out"));
 }
 
 }  // namespace
