@@ -32,8 +32,9 @@ test_with_latest() {
   command -v micromamba >/dev/null || { echo "This needs micromamba on PATH." >&2; exit 2; }
   install_system_packages cmake ninja-build
   local prefix=$root/build/latest/prefix
-  [[ -e $prefix/conda-meta ]] || micromamba create -q -y -p "$prefix" --override-channels \
-    -c conda-forge clangxx libhwy simdjson fmt cli11 libdeflate zlib zstd msgpack-cxx gtest gmock
+  rm -rf build/latest
+  micromamba create -q -y -p "$prefix" --override-channels -c conda-forge \
+    clangxx libhwy simdjson fmt cli11 libdeflate zlib zstd msgpack-cxx gtest gmock
   cmake -G Ninja -B build/latest --log-level=WARNING -DCMAKE_PREFIX_PATH="$prefix" \
     -DCMAKE_C_COMPILER="$prefix/bin/clang" -DCMAKE_CXX_COMPILER="$prefix/bin/clang++" \
     -DCMAKE_CXX_FLAGS_RELEASE=-O0 -DTENSORHAUL_{TESTS,WERROR}=ON

@@ -8,11 +8,11 @@ namespace {
 
 // A disk delivers this much in about the time that it takes to start another read.
 constexpr int64_t kGapBytes = int64_t{64} << 10;
-// A tile that is spread over more than this is too sparse to be worth fetching whole.
-constexpr int64_t kMostTileBytes = int64_t{16} << 20;
+// A tile that is spread over more times its own bytes is not worth fetching whole.
+constexpr int64_t kMostSpread = 16;
 
-void Append(Extents& extents, const Extent& extent) {
-  if (extent.size > kMostTileBytes || extent.source->memory() != nullptr) return;
+void Append(Extents& extents, const Extent& extent, int64_t wanted_bytes) {
+  if (extent.size / kMostSpread > wanted_bytes || extent.source->memory() != nullptr) return;
   if (!extents.empty()) {
     Extent& last = extents.back();
     const int64_t start = std::min(last.offset, extent.offset);
@@ -29,7 +29,8 @@ void AddStored(Extents& extents, const Block& block, const Box& tile) {
   const int64_t width = ElementSize(block.dtype);
   Append(extents,
          {block.chunk->source.get(), block.offset + (Dot(tile.origin, block.strides) * width),
-          StridedExtent(tile.shape, block.strides) * width});
+          StridedExtent(tile.shape, block.strides) * width},
+         ElementCount(tile.shape) * width);
 }
 
 // However they are packed, codes lie in about the order of their values.
@@ -52,7 +53,9 @@ void AddQuantized(Extents& extents, const Block& block, const Box& tile) {
                         static_cast<double>(codes.size_bytes()));
   };
   const int64_t size = byte_of(last + 1) - byte_of(first);
-  if (size > 0) Append(extents, {chunk.source.get(), chunk.offset + byte_of(first), size});
+  if (size == 0) return;
+  Append(extents, {chunk.source.get(), chunk.offset + byte_of(first), size},
+         byte_of(ElementCount(tile.shape)));
 }
 
 }  // namespace
