@@ -3,6 +3,7 @@
 Each setting runs in a process of its own, since some are read only once.
 """
 
+import ctypes
 import mmap
 import multiprocessing
 import os
@@ -53,7 +54,14 @@ def time_loader(contestant: Contestant, case: Case, path: Path) -> float:
     load = partial(contestant.load, Wish(path, targets, case.column_shard), **contestant.options)
     stored = Wish(path, None, case.column_shard)
     check_equal(load(), stored.deliver(iter(load_file(path).items()), owned=True))
-    return best_seconds(load, 2, partial(evict, path.parent)) if case.cold else best_seconds(load)
+
+    def reset() -> None:
+        # Else the allocator would hand some contestants the pages of their last run.
+        ctypes.CDLL(None).malloc_trim(0)
+        if case.cold:
+            evict(path.parent)
+
+    return best_seconds(load, 2 if case.cold else 7, reset)
 
 
 def time_disk(path: Path) -> float:
@@ -88,7 +96,7 @@ def compare(case: Case, path: Path) -> list[Row]:
         timers.insert(1, (DISK, partial(time_disk, path)))
     times: dict[str, float] = {}
     # In turns, since the disk's speed drifts.
-    for name, timer in timers * (3 if case.cold else 1):
+    for name, timer in timers * (2 if case.cold else 1):
         times[name] = min(in_new_process(timer), times.get(name, float("inf")))
     return versus(case.work, times.pop(OURS.name), dict(sorted(times.items(), key=lambda t: t[1])))
 

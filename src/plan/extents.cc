@@ -10,6 +10,8 @@ namespace {
 constexpr int64_t kGapBytes = int64_t{64} << 10;
 // A tile that is spread over more times its own bytes is not worth fetching whole.
 constexpr int64_t kMostSpread = 16;
+// Planning a box of fewer a second time would cost more than fetching it saves.
+constexpr int64_t kFewElements = 8192;
 
 void Append(Extents& extents, const Extent& extent, int64_t wanted_bytes) {
   if (extent.size / kMostSpread > wanted_bytes || extent.source->memory() != nullptr) return;
@@ -67,6 +69,7 @@ void AddExtents(Extents& extents, const Block& block, int64_t first, int64_t end
 }
 
 void AddExtents(Extents& extents, const views::LogicalTensor& tensor, const Box& box) {
+  if (ElementCount(box.shape) < kFewElements) return;
   for (const Block& block : PlanWithoutDestination(tensor, box)) {
     AddExtents(extents, block, 0, block.TileCount());
   }

@@ -100,7 +100,8 @@ def _load_shards(folder, values, backend):
     dcp.load(target := empty(), storage_reader=reader)
     assert_same_bits(target["m.weight"].to_local().cpu(), expected)
 
-    model = torch.nn.ModuleDict({"m": torch.nn.Linear(*values.shape[::-1], bias=False)})
+    model = torch.nn.Sequential()
+    model.m = torch.nn.Linear(*values.shape[::-1], bias=False)
     tensorhaul.load_into(fully_shard(model.to("cuda", values.dtype), mesh=mesh), folder)
     assert_same_bits(model.m.weight.to_local().cpu(), values.chunk(mesh.size())[dist.get_rank()])
     with pytest.raises(tensorhaul.Error, match="missing"):
