@@ -42,14 +42,32 @@ bool ExpandE4m3(const std::byte* codes, int64_t count, const std::byte* tables, 
                 std::byte* out, bool stream) {
   const TableBytes d;
   TableVec largest = hn::Zero(d);
-  for (int64_t i = 0, size = groups.first; i < count; size = groups.size) {
+  const auto next_plane = [&]() HWY_ATTR {
+    tables += kTableEntries;
+    return hn::LoadDup128(d, reinterpret_cast<const uint8_t*>(tables - kTableEntries));
+  };
+  // Streaming pays only for whole cache lines.
+  const auto streams_at = [&](int64_t i) {
+    return stream && reinterpret_cast<uintptr_t>(out + (2 * i)) % kCacheLine == 0;
+  };
+  int64_t i = 0;
+  // The usual block is so short that the general loop's bookkeeping would show.
+  constexpr int64_t kUsual = 128;
+  if (groups.first == kUsual && groups.size == kUsual && streams_at(0)) {
+    for (; i + kUsual <= count; i += kUsual) {
+      const TableVec low = next_plane();
+      const TableVec high = next_plane();
+#pragma GCC unroll 8
+      for (int64_t at = 0; at < kUsual; at += kTableLanes) {
+        ExpandLanes<true>(codes + i + at, low, high, largest, out + (2 * (i + at)));
+      }
+    }
+  }
+  for (int64_t size = groups.first; i < count; size = groups.size) {
     const int64_t end = i + std::min(size, count - i);
-    const TableVec low = hn::LoadDup128(d, reinterpret_cast<const uint8_t*>(tables));
-    const TableVec high =
-        hn::LoadDup128(d, reinterpret_cast<const uint8_t*>(tables) + kTableEntries);
-    tables += 2 * kTableEntries;
-    // Streaming pays only for whole cache lines.
-    if (stream && reinterpret_cast<uintptr_t>(out + (2 * i)) % kCacheLine == 0) {
+    const TableVec low = next_plane();
+    const TableVec high = next_plane();
+    if (streams_at(i)) {
       for (; i + kTableLanes <= end; i += kTableLanes) {
         ExpandLanes<true>(codes + i, low, high, largest, out + (2 * i));
       }

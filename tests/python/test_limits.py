@@ -431,7 +431,8 @@ GPTQ = [("qweight", "I32", [1, 8], 32), ("qzeros", "I32", [1, 1], 4), ("scales",
 LARGE = {
     "safetensors-tensors": (MB, many_tensors, "safetensors"),
     "torch-tensors": (MB, many_tensors, "torch"),
-    "dcp-tensors": (MB, many_tensors, "dcp"),
+    # A million would take 7 GB, since DCP has an archive and much metadata for each.
+    "dcp-tensors": (200_000, many_tensors, "dcp"),
     "dcp-chunks": (100_000, many_chunks, "safetensors"),
     "compressed-tensors-modules": (
         100_000,
