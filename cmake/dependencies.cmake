@@ -71,6 +71,9 @@ endif()
 find_package(fmt 8 CONFIG QUIET)
 if(NOT fmt_FOUND)
   tensorhaul_download(fmt ${github}/fmtlib/fmt/archive/refs/tags/10.2.1.tar.gz)
+elseif(fmt_VERSION VERSION_GREATER_EQUAL 11)
+  # We include fmt/core.h, which compiles much faster; in newer releases it lacks fmt::format.
+  target_compile_options(fmt::fmt INTERFACE "SHELL:-include fmt/format.h")
 endif()
 
 tensorhaul_find_c_library(deflate libdeflate.h)
