@@ -16,8 +16,6 @@ from ._frameworks import Array
 from ._ranks import Ranks, tree_links
 
 BATCH_BYTES = 16 << 20
-# Larger for a rank's own device, since the threads that read start anew for each batch.
-UPLOAD_BYTES = 64 << 20
 # Each rank passes a batch on to this many of those that want it too.
 _RELAYS = 2
 

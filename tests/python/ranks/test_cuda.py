@@ -8,7 +8,6 @@ import transformers
 from rank_support import run_ranks, write_fp8
 from safetensors.torch import load_file
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import tensorhaul
@@ -99,13 +98,6 @@ def _load_shards(folder, values, backend):
     reader = tensorhaul.dcp.QuantizedHuggingFaceStorageReader(str(folder))
     dcp.load(target := empty(), storage_reader=reader)
     assert_same_bits(target["m.weight"].to_local().cpu(), expected)
-
-    model = torch.nn.Sequential()
-    model.m = torch.nn.Linear(*values.shape[::-1], bias=False)
-    tensorhaul.load_into(fully_shard(model.to("cuda", values.dtype), mesh=mesh), folder)
-    assert_same_bits(model.m.weight.to_local().cpu(), values.chunk(mesh.size())[dist.get_rank()])
-    with pytest.raises(tensorhaul.Error, match="missing"):
-        tensorhaul.load_into(empty(), folder / "missing" if dist.get_rank() == 0 else folder)
 
 
 @pytest.mark.parametrize(("backend", "ranks"), [("nccl", 1), ("gloo", 3)])

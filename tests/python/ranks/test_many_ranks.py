@@ -63,7 +63,6 @@ def folder(tmp_path_factory):
 def use_small_batches():
     """So that small tensors take every path: many batches, many rounds and a deep tree."""
     _staging.BATCH_BYTES, _transfer.ROUND_BYTES, _ranks._FAN_OUT = 256, 500, 2
-    _staging.UPLOAD_BYTES = 256
 
 
 def only_first(path):

@@ -13,7 +13,7 @@ GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(
 
 @pytest.fixture(params=["cpu", GPU])
 def device(request, monkeypatch):
-    monkeypatch.setattr(_staging, "UPLOAD_BYTES", 1024)
+    monkeypatch.setattr(_staging, "BATCH_BYTES", 1024)
     monkeypatch.setattr(_transfer, "is_staged", lambda _: True)
     return request.param
 
@@ -75,7 +75,7 @@ def test_a_buffer_is_reused_only_after_its_copy(tmp_path, monkeypatch):
         buffers.append(size)
         return torch.empty(size, dtype=torch.uint8)
 
-    monkeypatch.setattr(_staging, "UPLOAD_BYTES", 1024)
+    monkeypatch.setattr(_staging, "BATCH_BYTES", 1024)
     monkeypatch.setattr(_transfer, "is_staged", lambda _: True)
     monkeypatch.setattr(_staging, "device_stream", lambda _: queue)
     monkeypatch.setattr(_staging, "pinned", pinned)
