@@ -23,7 +23,7 @@ def seconds(fill: Callable[[], object]) -> float:
     return best_seconds(lambda: (fill(), torch.cuda.synchronize()))
 
 
-def by_safetensors(path: Path, backend: str, targets: Tensors) -> None:
+def fill_by_safetensors(path: Path, backend: str, targets: Tensors) -> None:
     """Scaled weights cross the bus as they are stored, and are dequantized on the device."""
     dequantize = Fp8Dequantize(None)._dequantize_one
     with safe_open(path, "pt", "cuda", backend=backend) as file:
@@ -39,7 +39,7 @@ def compare(work: str, folder: Path) -> list[Row]:
     ours = {name: torch.zeros(SHAPE, dtype=torch.bfloat16, device="cuda") for name in NAMES}
     theirs = {name: torch.zeros_like(tensor) for name, tensor in ours.items()}
     own = seconds(lambda: tensorhaul.load_into(ours, folder))
-    peer = min(seconds(partial(by_safetensors, path, b, theirs)) for b in ("mmap", "pread"))
+    peer = min(seconds(partial(fill_by_safetensors, path, b, theirs)) for b in ("mmap", "pread"))
     check_equal(ours, theirs)
     pinned = torch.zeros(SHAPE, dtype=torch.bfloat16, pin_memory=True)
     bus = seconds(lambda: [tensor.copy_(pinned, non_blocking=True) for tensor in theirs.values()])

@@ -12,7 +12,6 @@ namespace tensorhaul {
 namespace {
 
 constexpr std::align_val_t kCacheLine{64};
-constexpr int64_t kHugePage = int64_t{2} << 20;
 
 void FreeAligned(std::byte* data) { ::operator delete[](data, kCacheLine); }
 

@@ -8,6 +8,8 @@
 
 namespace tensorhaul {
 
+inline constexpr int64_t kHugePage = int64_t{2} << 20;
+
 // Asks for huge pages behind memory that nobody has touched yet: page faults otherwise cost more
 // than the read. Only a hint.
 void AdviseHugePages(void* data, int64_t bytes);

@@ -57,9 +57,7 @@ class BlockFp8Producer final : public Producer {
   }
 
   plan::Extents ExtentsOf(int64_t task) const override {
-    plan::Extents extents;
-    plan::AddExtents(extents, tensor_, plan::GridCell(tensor_.shape, band_, task));
-    return extents;
+    return plan::ExtentsOf(tensor_, plan::GridCell(tensor_.shape, band_, task));
   }
 
   void Produce(int64_t task, Worker& worker, Audit& audit, const Emit& emit) override {

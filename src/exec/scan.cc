@@ -1,9 +1,11 @@
 #include "exec/scan.h"
 
 #include <algorithm>
+#include <iterator>
 
 #include "exec/prefetch.h"
 #include "exec/reader.h"
+#include "exec/task_ranges.h"
 #include "plan/tiling.h"
 
 namespace tensorhaul::exec {
@@ -20,23 +22,25 @@ void Scan(std::span<const Readings> groups, Audit& audit, const JobOptions& opti
   }
   Job job(options, total);
   std::vector<plan::Slabs> slabs;
-  Dims first_task = {0};
+  TaskRanges tasks;
   for (size_t g = 0; g < groups.size(); ++g) {
     int64_t bytes = 0;
     for (const Reading& reading : groups[g]) {
       bytes = std::max(bytes, plan::GoodSlabBytes(*reading.tensor, job.slab_budget()));
     }
     slabs.emplace_back(groups[g][0].tensor->shape, bytes / widths[g]);
-    first_task.push_back(first_task.back() + slabs.back().count());
+    tasks.AddOwner(slabs.back().count());
   }
   const auto locate = [&](int64_t task) {
-    const size_t g = std::ranges::upper_bound(first_task, task) - first_task.begin() - 1;
-    return std::pair(g, slabs[g].At(task - first_task[g]));
+    const auto [g, slab] = tasks.Locate(task);
+    return std::pair(g, slabs[g].At(slab));
   };
   const auto extents_of = [&](int64_t task) {
     const auto [g, slab] = locate(task);
     plan::Extents extents;
-    for (const Reading& reading : groups[g]) plan::AddExtents(extents, *reading.tensor, slab);
+    for (const Reading& reading : groups[g]) {
+      std::ranges::copy(plan::ExtentsOf(*reading.tensor, slab), std::back_inserter(extents));
+    }
     return extents;
   };
   const auto run = [&](int64_t task, Worker& worker) {
@@ -51,7 +55,7 @@ void Scan(std::span<const Readings> groups, Audit& audit, const JobOptions& opti
     visit(g, runs);
     job.AddProgress(count * widths[g]);
   };
-  job.ParallelFor(first_task.back(), run, PrefetchExtents(extents_of, true));
+  job.ParallelFor(tasks.count(), run, PrefetchExtents(extents_of, true));
   audit.Finish(job);
 }
 

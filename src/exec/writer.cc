@@ -7,6 +7,7 @@
 #include "base/fail.h"
 #include "exec/prefetch.h"
 #include "exec/reader.h"
+#include "exec/task_ranges.h"
 #include "plan/tiling.h"
 
 namespace tensorhaul::exec {
@@ -30,9 +31,7 @@ class TensorProducer final : public Producer {
   }
 
   plan::Extents ExtentsOf(int64_t task) const override {
-    plan::Extents extents;
-    plan::AddExtents(extents, tensor_, slabs_->At(task));
-    return extents;
+    return plan::ExtentsOf(tensor_, slabs_->At(task));
   }
 
   void Produce(int64_t task, Worker& worker, Audit& audit, const Emit& emit) override {
@@ -141,22 +140,18 @@ void RunProducers(
     const Producers& producers, std::span<const size_t> chosen, int64_t budget, Job& job,
     Audit& audit,
     const std::function<void(size_t, size_t, int64_t, std::span<const std::byte>)>& emit) {
-  std::vector<int64_t> first_task = {0};
-  for (const size_t p : chosen)
-    first_task.push_back(first_task.back() + producers[p]->Divide(budget));
-  const auto locate = [&](int64_t task) {
-    const size_t turn = std::ranges::upper_bound(first_task, task) - first_task.begin() - 1;
-    return std::pair(chosen[turn], task - first_task[turn]);
-  };
+  TaskRanges tasks;
+  for (const size_t p : chosen) tasks.AddOwner(producers[p]->Divide(budget));
   const auto extents_of = [&](int64_t task) {
-    const auto [p, own_task] = locate(task);
-    return producers[p]->ExtentsOf(own_task);
+    const auto [turn, own_task] = tasks.Locate(task);
+    return producers[chosen[turn]]->ExtentsOf(own_task);
   };
   const auto run = [&](int64_t task, Worker& worker) {
-    const auto [p, own_task] = locate(task);
+    const auto [turn, own_task] = tasks.Locate(task);
+    const size_t p = chosen[turn];
     producers[p]->Produce(own_task, worker, audit, std::bind_front(std::cref(emit), p));
   };
-  job.ParallelFor(first_task.back(), run, PrefetchExtents(extents_of, true));
+  job.ParallelFor(tasks.count(), run, PrefetchExtents(extents_of, true));
 }
 
 void WriteLayout(const formats::Layout& layout, const Producers& producers, io::Staging& staging,

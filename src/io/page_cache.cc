@@ -11,12 +11,12 @@
 #include <cstdlib>
 #include <utility>
 
+#include "base/memory.h"
 #include "io/system.h"
 
 namespace tensorhaul::io {
 namespace {
 
-constexpr int64_t kHugePage = int64_t{2} << 20;
 constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, which older C libraries do not name.
 
 int64_t RoundDown(int64_t offset) { return offset - (offset % kHugePage); }

@@ -143,9 +143,7 @@ void Stream::Read(size_t batch, std::span<std::byte> buffer, const JobOptions& j
   }
   exec::Job running(job, end);
   const auto extents_of = [&](int64_t i) {
-    plan::Extents extents;
-    plan::AddExtents(extents, tasks[i].item->tensor, tasks[i].box);
-    return extents;
+    return plan::ExtentsOf(tasks[i].item->tensor, tasks[i].box);
   };
   const auto run = [&](int64_t i, exec::Worker& worker) {
     const auto& [item, box, out] = tasks[i];

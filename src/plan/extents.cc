@@ -68,11 +68,13 @@ void AddExtents(Extents& extents, const Block& block, int64_t first, int64_t end
   }
 }
 
-void AddExtents(Extents& extents, const views::LogicalTensor& tensor, const Box& box) {
-  if (ElementCount(box.shape) < kFewElements) return;
+Extents ExtentsOf(const views::LogicalTensor& tensor, const Box& box) {
+  Extents extents;
+  if (ElementCount(box.shape) < kFewElements) return extents;
   for (const Block& block : PlanWithoutDestination(tensor, box)) {
     AddExtents(extents, block, 0, block.TileCount());
   }
+  return extents;
 }
 
 }  // namespace tensorhaul::plan

@@ -19,7 +19,7 @@ using Extents = std::vector<Extent>;
 // reading ahead: it leaves out scales, and values that lie far apart.
 void AddExtents(Extents& extents, const Block& block, int64_t first, int64_t end);
 
-// The same for a box of a tensor.
-void AddExtents(Extents& extents, const views::LogicalTensor& tensor, const Box& box);
+// The same estimate for a box of a tensor.
+Extents ExtentsOf(const views::LogicalTensor& tensor, const Box& box);
 
 }  // namespace tensorhaul::plan
