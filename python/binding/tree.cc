@@ -23,7 +23,7 @@ constexpr auto kNodeKinds = std::to_array<std::pair<Kind, std::string_view>>({
     {Kind::kCycle, "cycle"},
 });
 
-// As pickle does, lets lone surrogates through. What is still no UTF-8 comes from Python 2.
+// As pickle does, lets lone surrogates through. What is still no UTF-8 is taken as Latin-1.
 nb::object Decode(const std::string& text) {
   PyObject* decoded = PyUnicode_DecodeUTF8(text.data(), std::ssize(text), "surrogatepass");
   if (decoded == nullptr) {

@@ -64,6 +64,17 @@ bool IsUtf8(std::string_view text) {
   return true;
 }
 
+std::string Latin1ToUtf8(std::string_view bytes) {
+  std::string text;
+  text.reserve(bytes.size());
+  for (const char c : bytes) {
+    const auto byte = static_cast<uint8_t>(c);
+    if (byte >= 0x80) text += static_cast<char>(0xC0 | (byte >> 6));
+    text += byte >= 0x80 ? static_cast<char>(byte & 0xBF) : c;
+  }
+  return text;
+}
+
 bool NaturalLess(std::string_view a, std::string_view b) {
   const std::string_view whole_a = a;
   const std::string_view whole_b = b;

@@ -17,6 +17,7 @@ std::optional<std::string_view> WithoutSuffix(std::string_view text, std::string
 // Bytes in the UTF-8 sequence that non-empty `text` starts with, or 0 if it is invalid.
 size_t Utf8SequenceLength(std::string_view text);
 bool IsUtf8(std::string_view text);
+std::string Latin1ToUtf8(std::string_view bytes);
 
 // Orders runs of digits by value, so that "layers.2" comes before "layers.10".
 bool NaturalLess(std::string_view a, std::string_view b);

@@ -134,11 +134,12 @@ std::string Conflict(const std::vector<Chunk>& copies, int64_t element_size) {
   return {};
 }
 
-void AddPiece(StoredTensor& tensor, std::vector<Chunk> copies, const std::string& path) {
+void KeepOneCopy(StoredTensor& tensor, std::vector<Chunk> copies, const std::string& path,
+                 Compare compare) {
   tensor.spare_chunks.insert(tensor.spare_chunks.end(), copies.begin() + 1, copies.end());
   const int64_t element_size = ElementSize(tensor.dtype);
   Chunk kept = copies[0];
-  if (copies.size() > 1 && kept.locator != nullptr) {
+  if (copies.size() > 1 && compare == Compare::kWhenRead && !kept.record) {
     kept = Chunk::Deferred(kept.box, kept.source, [=, name = tensor.name] {
       const std::string conflict = Conflict(copies, element_size);
       if (!conflict.empty())
@@ -175,7 +176,31 @@ void CheckTiling(const StoredTensor& tensor, const std::string& path) {
 
 }  // namespace
 
-void MergePieces(StoredTensor& tensor, const std::string& path) {
+Dims IntervalCounts(const Selection& selection) {
+  Dims counts;
+  for (const auto& intervals : selection) counts.push_back(std::ssize(intervals));
+  return counts;
+}
+
+void AddPieces(StoredTensor& tensor, const Chunk& local, const Selection& selection) {
+  const Dims counts = IntervalCounts(selection);
+  std::vector<Dims> starts;
+  for (const auto& intervals : selection) {
+    Dims& at = starts.emplace_back(1, 0);
+    for (const Interval& interval : intervals) at.push_back(at.back() + interval.size());
+  }
+  Dims index(counts.size(), 0);
+  do {
+    Chunk& piece = tensor.chunks.emplace_back(local);
+    for (size_t d = 0; d < index.size(); ++d) {
+      piece.box.origin[d] = selection[d][index[d]].start;
+      piece.box.shape[d] = selection[d][index[d]].size();
+      piece.offset += starts[d][index[d]] * local.strides[d] * ElementSize(tensor.dtype);
+    }
+  } while (Advance(index, counts));
+}
+
+void MergePieces(StoredTensor& tensor, const std::string& path, Compare compare) {
   std::vector<Chunk> pieces = std::exchange(tensor.chunks, {});
   if (!tensor.unreadable.empty()) {
     tensor.spare_chunks.insert(tensor.spare_chunks.end(), pieces.begin(), pieces.end());
@@ -200,7 +225,7 @@ void MergePieces(StoredTensor& tensor, const std::string& path) {
     do {
       copies.push_back(std::move(pieces[order[i++]]));
     } while (i < order.size() && pieces[order[i]].box == copies[0].box);
-    AddPiece(tensor, std::move(copies), path);
+    KeepOneCopy(tensor, std::move(copies), path, compare);
   }
   CheckTiling(tensor, path);
   if (!tensor.unreadable.empty()) tensor.chunks.clear();

@@ -6,7 +6,6 @@
 #include "base/fail.h"
 #include "formats/dcp/pieces.h"
 #include "formats/dcp/reader.h"
-#include "formats/hf/index.h"
 #include "formats/hf/names.h"
 #include "formats/hf/reader.h"
 #include "formats/mistakes.h"
@@ -71,11 +70,10 @@ bool IsModelFileName(const std::string& name) {
   return weights && weights->is_standard();
 }
 
-Catalog ReadDistributed(const fs::path& folder, Catalog (*read)(const fs::path&)) {
-  Catalog catalog = read(folder);
+Catalog WithConfig(Catalog catalog, const fs::path& folder) {
   // verl keeps the config and the tokenizer in a subfolder.
   for (const fs::path& model : {folder / "huggingface", folder}) {
-    if (catalog.config.is_null() && io::IsFile(model / "config.json"))
+    if (catalog.config.is_null() && io::Exists(model / "config.json"))
       AdoptModelFolder(model, catalog);
   }
   return catalog;
@@ -87,7 +85,8 @@ Catalog ReadFolder(const fs::path& folder, const SourceOptions& options) {
   if (options.weights.empty() && options.variant.empty() &&
       std::ranges::none_of(entries, IsModelFileName)) {
     for (const FolderFormat& format : kFolderFormats) {
-      if (std::ranges::any_of(entries, format.marks)) return ReadDistributed(folder, format.read);
+      if (std::ranges::any_of(entries, format.marks))
+        return WithConfig(format.read(folder), folder);
     }
   }
   return hf::ReadFolder(folder, entries, options, ReadFile);
@@ -107,7 +106,7 @@ Catalog ReadPath(const fs::path& path, SourceOptions options) {
   }
   const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
   const std::string name = path.filename().string();
-  if (dcp::IsMetadataName(name)) return ReadDistributed(folder, dcp::OpenFolder);
+  if (dcp::IsMetadataName(name)) return WithConfig(dcp::OpenFolder(folder), folder);
   if (name.ends_with(".distcp")) {
     Fail(ErrorKind::kInvalidArgument, path.string(),
          "this is one file of a DCP checkpoint; pass its folder");
@@ -116,7 +115,8 @@ Catalog ReadPath(const fs::path& path, SourceOptions options) {
   const auto is_part = [](const StoredPtr& t) { return t->unreadable == torch::kOneRanksPart; };
   if (const auto member = ranks::FileName::Parse(name);
       member && std::ranges::any_of(catalog.tensors, is_part)) {
-    return ranks::OpenSet(folder, *member);
+    catalog = ranks::OpenSet(folder, *member);
+    return member->stem == "model" ? WithConfig(std::move(catalog), folder) : catalog;
   }
   hf::AdoptFolder(path, catalog);
   return catalog;
@@ -147,8 +147,7 @@ bool IsRanksFileName(std::string_view name) {
 }
 
 void AdoptModelFolder(const fs::path& folder, Catalog& catalog) {
-  catalog.config = hf::ReadJsonFile(folder / "config.json");
-  catalog.config_path = (folder / "config.json").string();
+  hf::ReadConfig(folder, catalog);
   catalog.folder = folder;
 }
 

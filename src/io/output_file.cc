@@ -21,13 +21,7 @@ void OutputFile::Reserve(int64_t size) const {
 }
 
 void OutputFile::WriteAt(int64_t offset, std::span<const std::byte> bytes) const {
-  for (int64_t done = 0; done < std::ssize(bytes);) {
-    const ssize_t wrote = Uninterrupted([&] {
-      return CurrentSystem().Pwrite(file_.get(), &bytes[done], bytes.size() - done, offset + done);
-    });
-    if (wrote <= 0) FailSystem(name_, "write", wrote < 0 ? errno : EIO);
-    done += wrote;
-  }
+  if (const int error = WriteFully(file_.get(), offset, bytes)) FailSystem(name_, "write", error);
   // Only a hint, so that the disk works while we compute; Finish reports any failure.
   constexpr size_t kWorthStarting = size_t{256} << 10;
   if (bytes.size() >= kWorthStarting) {

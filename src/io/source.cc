@@ -45,17 +45,11 @@ class FileSource final : public Source {
   void ReadAt(int64_t offset, std::span<std::byte> out) const override {
     CheckRange(offset, std::ssize(out));
     Descriptor reopened;
-    const int fd = Borrow(reopened);
-    while (!out.empty()) {
-      const ssize_t got =
-          Uninterrupted([&] { return CurrentSystem().Pread(fd, out.data(), out.size(), offset); });
-      if (got < 0) FailSystem(name_, "read", errno);
-      if (got == 0) {
-        Fail(ErrorKind::kTruncated, name_, "the file was truncated while it was being read");
-      }
-      out = out.subspan(got);
-      offset += got;
+    const int error = ReadFully(Borrow(reopened), offset, out);
+    if (error == kEndOfFile) {
+      Fail(ErrorKind::kTruncated, name_, "the file was truncated while it was being read");
     }
+    if (error != 0) FailSystem(name_, "read", error);
   }
 
   bool IsCold(int64_t offset) const override {

@@ -45,6 +45,28 @@ System& CurrentSystem() {
 ScopedSystem::ScopedSystem(System& system) : previous_(replacement.exchange(&system)) {}
 ScopedSystem::~ScopedSystem() { replacement = previous_; }
 
+int ReadFully(int fd, int64_t offset, std::span<std::byte> out) {
+  while (!out.empty()) {
+    const ssize_t got =
+        Uninterrupted([&] { return CurrentSystem().Pread(fd, out.data(), out.size(), offset); });
+    if (got <= 0) return got < 0 ? errno : kEndOfFile;
+    out = out.subspan(got);
+    offset += got;
+  }
+  return 0;
+}
+
+int WriteFully(int fd, int64_t offset, std::span<const std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t put = Uninterrupted(
+        [&] { return CurrentSystem().Pwrite(fd, bytes.data(), bytes.size(), offset); });
+    if (put <= 0) return put < 0 ? errno : EIO;
+    bytes = bytes.subspan(put);
+    offset += put;
+  }
+  return 0;
+}
+
 Descriptor Descriptor::Open(const char* path, int flags, mode_t mode) {
   return Descriptor(
       Uninterrupted([&] { return CurrentSystem().Open(path, flags | O_CLOEXEC, mode); }));

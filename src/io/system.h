@@ -5,6 +5,8 @@
 
 #include <cerrno>
 #include <cstddef>
+#include <cstdint>
+#include <span>
 
 namespace tensorhaul::io {
 
@@ -47,6 +49,11 @@ auto Uninterrupted(const Call& call) {
   while (result < 0 && errno == EINTR) result = call();
   return result;
 }
+
+// These repeat short and interrupted calls. They return 0 or the errno, and a read also kEndOfFile.
+inline constexpr int kEndOfFile = -1;
+int ReadFully(int fd, int64_t offset, std::span<std::byte> out);
+int WriteFully(int fd, int64_t offset, std::span<const std::byte> bytes);
 
 // Owns a file descriptor.
 class Descriptor {

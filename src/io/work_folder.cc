@@ -55,13 +55,23 @@ Names EntriesOf(const fs::path& folder, std::string_view prefix = {}) {
   return names;
 }
 
+bool IsMountPoint(const fs::path& path) {
+  struct statx status{};
+  return statx(AT_FDCWD, path.c_str(), AT_SYMLINK_NOFOLLOW, STATX_TYPE, &status) == 0 &&
+         (status.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0;
+}
+
 // A mount point cannot be renamed, and renaming the current folder would strand its users.
 bool MustFillInPlace(const fs::path& folder) {
-  struct statx status{};
   std::error_code ignored;
-  return statx(AT_FDCWD, folder.c_str(), 0, STATX_TYPE, &status) == 0 && S_ISDIR(status.stx_mode) &&
-         ((status.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0 ||
-          access(folder.parent_path().c_str(), W_OK) != 0 || fs::equivalent(folder, ".", ignored));
+  return IsFolder(folder) &&
+         (IsMountPoint(folder) || access(folder.parent_path().c_str(), W_OK) != 0 ||
+          fs::equivalent(folder, ".", ignored));
+}
+
+// Moving a folder rewrites its "..", which takes the right to write in it.
+bool CanChangeParent(const fs::path& path) {
+  return !IsMountPoint(path) && (!IsRealFolder(path) || access(path.c_str(), W_OK) == 0);
 }
 
 void WriteNames(const fs::path& path, const Names& names) {
@@ -330,7 +340,8 @@ void ReplaceFolder(fs::path& work, const fs::path& target,
     }
   }
   if (work.parent_path() != target) {
-    if (Exchange(work, target, fates)) return;
+    const auto can_follow = [&](const std::string& name) { return CanChangeParent(target / name); };
+    if (std::ranges::all_of(fates.keep, can_follow) && Exchange(work, target, fates)) return;
     Rename(work, target / work.filename());
     work = target / work.filename();
   }

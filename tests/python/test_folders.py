@@ -89,6 +89,9 @@ def test_shards_without_an_index_must_be_complete(folder):
     (folder / SECOND).unlink()
     with pytest.raises(FileNotFoundError, match="a shard is missing"):
         tensorhaul.open(folder)
+    save_file({"extra": torch.ones(1)}, folder / "mtp.safetensors")
+    with pytest.raises(FileNotFoundError, match="a shard is missing"):
+        tensorhaul.open(folder, weights="*.safetensors")
 
 
 @pytest.mark.parametrize("index", ["index.fp16.json", "fp16.index.json"])

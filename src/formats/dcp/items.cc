@@ -18,18 +18,27 @@ zip::Extent ItemReader::Open(const Item& item, int64_t limit) const {
 }
 
 // In safetensors mode, all tensors of a file give the start of one safetensors image as theirs.
-StoredTensor ItemReader::FromImage(const Item& item, const std::string& name) {
+StoredTensor ItemReader::FromImage(const Item& item, const std::string& name, const Dims& origin) {
   const std::scoped_lock lock(mutex_);
+  const std::string& path = item.bytes.source->name();
   const std::pair key(item.bytes.source.get(), item.bytes.offset);
   if (!images_.contains(key)) {
-    Image image;
-    auto header = safetensors::ReadHeader(item.bytes.source, item.bytes.offset, false);
-    for (StoredTensor& tensor : header.tensors) image[tensor.name] = tensor;
+    const auto header = safetensors::ReadHeader(item.bytes.source, item.bytes.offset, false);
+    Image image{{}, ReadOrigins(header.metadata, path)};
+    for (const StoredTensor& tensor : header.tensors) image.tensors[tensor.name] = tensor;
     images_[key] = std::move(image);
   }
-  const auto found = images_[key].find(name);
-  if (found == images_[key].end()) {
-    Fail(ErrorKind::kCorrupt, item.bytes.source->name(), "does not hold tensor {}", Quoted(name));
+  const Image& image = images_[key];
+  const auto found = image.tensors.find(name);
+  if (found == image.tensors.end()) {
+    Fail(ErrorKind::kCorrupt, path, "does not hold tensor {}", Quoted(name));
+  }
+  if (const auto held = image.origins.find(name);
+      held != image.origins.end() && held->second != origin) {
+    Fail(ErrorKind::kCorrupt, path,
+         "holds the chunk of tensor {} at {}, and not the one at {}; in safetensors mode, torch "
+         "saves only one of a rank's chunks",
+         Quoted(name), FormatDims(held->second), FormatDims(origin));
   }
   return found->second;
 }
@@ -42,7 +51,7 @@ Chunk ItemReader::Locate(const Item& item, const std::string& name, DType dtype,
   // A safetensors header's length would have zeros in its upper half.
   if (bytes.source->ReadString(bytes.offset, 8).ends_with(std::string(4, '\0')) &&
       bytes.source->ReadString(bytes.offset, 4) != zip::kLocalMagic && !item.is_zstd) {
-    held = FromImage(item, name);
+    held = FromImage(item, name, box.origin);
   } else {
     torch::Container container(bytes, inflater_);
     auto saved = torch::FindTensor(container, container.document().root());

@@ -8,6 +8,7 @@
 #include <unordered_map>
 
 #include "formats/catalog.h"
+#include "formats/dcp/pieces.h"
 #include "formats/zip/inflate.h"
 
 namespace tensorhaul::formats::dcp {
@@ -30,9 +31,12 @@ class ItemReader {
   Chunk Locate(const Item& item, const std::string& name, DType dtype, const Box& box);
 
  private:
-  using Image = std::unordered_map<std::string, StoredTensor>;
+  struct Image {
+    std::unordered_map<std::string, StoredTensor> tensors;
+    Origins origins;
+  };
 
-  StoredTensor FromImage(const Item& item, const std::string& name);
+  StoredTensor FromImage(const Item& item, const std::string& name, const Dims& origin);
 
   std::shared_ptr<zip::Inflater> inflater_ = std::make_shared<zip::Inflater>();
   std::mutex mutex_;

@@ -1,6 +1,8 @@
 #include "formats/dcp/pieces.h"
 
 #include <algorithm>
+#include <charconv>
+#include <set>
 #include <unordered_map>
 
 #include "base/fail.h"
@@ -13,14 +15,13 @@ namespace tensorhaul::formats::dcp {
 namespace {
 
 const char* const kPlacesKey = "DCP_SHARDING_INFO";
+constexpr std::string_view kFileNames = "shard-*-model-*-of-*.safetensors";
 
 // Where the piece starts. A file lists none for a tensor that is whole.
-Dims OriginOf(const StoredTensor& piece, const Json* place, const std::string& path) {
-  if (place == nullptr) return Dims(piece.shape.size(), 0);
-  Dims origin;
-  for (const Json::Member& item : (*place)["saved_offsets"].members()) {
-    origin.push_back(item.value.AsInt().value_or(-1));
-  }
+Dims OriginOf(const StoredTensor& piece, const Origins& origins, const std::string& path) {
+  const auto listed = origins.find(piece.name);
+  if (listed == origins.end()) return Dims(piece.shape.size(), 0);
+  const Dims& origin = listed->second;
   const auto valid = [](int64_t at) { return at >= 0 && at < int64_t{1} << 60; };
   if (origin.size() != piece.shape.size() || !std::ranges::all_of(origin, valid)) {
     Fail(ErrorKind::kCorrupt, path, "tensor {} has no valid saved_offsets", Quoted(piece.name));
@@ -45,11 +46,23 @@ void AddPiece(StoredTensor& whole, const StoredTensor& piece, const Dims& origin
 
 }  // namespace
 
-bool IsPieceFileName(std::string_view name) {
-  return MatchGlob("shard-*-model-*-of-*.safetensors", name).has_value();
-}
+bool IsPieceFileName(std::string_view name) { return MatchGlob(kFileNames, name).has_value(); }
 
 bool HoldsPieces(const Catalog& file) { return file.metadata.contains(kPlacesKey); }
+
+Origins ReadOrigins(const std::map<std::string, std::string>& metadata, const std::string& path) {
+  Origins origins;
+  const auto text = metadata.find(kPlacesKey);
+  if (text == metadata.end()) return origins;
+  const Json listed = Json::Parse(text->second, path);
+  for (const Json::Member& tensor : listed.members()) {
+    Dims& origin = origins[tensor.key] = {};
+    for (const Json::Member& at : tensor.value["saved_offsets"].members()) {
+      origin.push_back(at.value.AsInt().value_or(-1));
+    }
+  }
+  return origins;
+}
 
 Catalog JoinPieces(const std::vector<Catalog>& files, const std::string& path) {
   Catalog catalog;
@@ -58,15 +71,12 @@ Catalog JoinPieces(const std::vector<Catalog>& files, const std::string& path) {
   std::vector<StoredTensor> tensors;
   std::unordered_map<std::string_view, size_t> numbers;
   for (const Catalog& file : files) {
-    const Json listed =
-        HoldsPieces(file) ? Json::Parse(file.metadata.at(kPlacesKey), path) : Json();
-    std::unordered_map<std::string_view, const Json*> places;
-    for (const Json::Member& member : listed.members()) places[member.key] = &member.value;
+    const Origins origins = ReadOrigins(file.metadata, path);
     for (const StoredPtr& piece : file.tensors) {
       const auto [known, is_new] = numbers.emplace(piece->name, tensors.size());
       if (is_new) tensors.emplace_back(*piece).chunks.clear();
       const std::string& name = piece->file(path);
-      AddPiece(tensors[known->second], *piece, OriginOf(*piece, places[piece->name], name), name);
+      AddPiece(tensors[known->second], *piece, OriginOf(*piece, origins, name), name);
     }
     catalog.metadata.insert(file.metadata.begin(), file.metadata.end());
   }
@@ -82,10 +92,23 @@ Catalog JoinPieces(const std::vector<Catalog>& files, const std::string& path) {
 
 Catalog OpenPieces(const std::filesystem::path& folder) {
   std::vector<Catalog> files;
+  std::set<std::string> numbers;
+  int64_t expected = 0;
   for (const std::string& name : io::ListFolder(folder)) {
-    if (IsPieceFileName(name)) files.push_back(safetensors::Read(io::OpenFile(folder / name)));
+    const auto parts = MatchGlob(kFileNames, name);
+    if (!parts) continue;
+    files.push_back(safetensors::Read(io::OpenFile(folder / name)));
+    numbers.emplace((*parts)[1]);
+    std::from_chars(parts->back().begin(), parts->back().end(), expected);
   }
-  return JoinPieces(files, folder.string());
+  Catalog catalog = JoinPieces(files, folder.string());
+  // No error, since the writer skips a number whose tensors are not in the state dict.
+  if (std::ssize(numbers) < expected) {
+    catalog.warnings.push_back(
+        fmt::format("{}: tensors may be missing: of {} numbered files, only {} are here",
+                    Printable(folder.string()), expected, numbers.size()));
+  }
+  return catalog;
 }
 
 }  // namespace tensorhaul::formats::dcp

@@ -1,6 +1,7 @@
 #include "formats/dcp/reader.h"
 
 #include <algorithm>
+#include <charconv>
 #include <deque>
 
 #include "base/fail.h"
@@ -251,6 +252,24 @@ class Assembler {
   int64_t tree_slack_ = torch::kTreeSlack;
 };
 
+// Ranks may save different keys, so a missing one need not leave a hole in any tensor.
+void CheckEveryRankFinished(const std::filesystem::path& folder,
+                            const std::vector<std::string>& entries) {
+  int64_t last = 0;
+  for (const std::string& entry : entries) {
+    if (!IsMetadataName(entry) && !MatchGlob("__*_*.distcp", entry)) continue;
+    int64_t rank = 0;
+    std::from_chars(entry.data() + 2, entry.data() + entry.size(), rank);
+    last = std::max(last, rank);
+  }
+  for (int64_t rank = 0; rank <= last; ++rank) {
+    const std::string name = fmt::format("__{}.metadata", rank);
+    if (io::Exists(folder / name)) continue;
+    Fail(ErrorKind::kNotFound, folder.string(),
+         "{} is missing: rank {} did not finish its save, or a copy left the file out", name, rank);
+  }
+}
+
 }  // namespace
 
 bool IsMetadataName(std::string_view name) {
@@ -269,6 +288,7 @@ Catalog OpenFolder(const std::filesystem::path& folder) {
   std::vector<std::string> names = {".metadata"};
   if (!io::Exists(folder / names[0])) {
     names = io::ListFolder(folder);
+    if (std::ranges::any_of(names, IsMetadataName)) CheckEveryRankFinished(folder, names);
     std::erase_if(names, [](const std::string& name) { return !IsMetadataName(name); });
   }
   if (names.empty()) {

@@ -1,6 +1,7 @@
 #include "formats/dcp/writer.h"
 
 #include <algorithm>
+#include <deque>
 #include <unordered_set>
 
 #include "base/fail.h"
@@ -26,6 +27,10 @@ struct Item {
   const Value* value;
   const TensorSpec* spec = nullptr;  // Null for a bytes item.
   Place place{};
+
+  Value written() const {
+    return value->kind == Kind::kTensor ? Value::TensorNamed(value->text) : *value;
+  }
 };
 
 // torch enters a list only if a tensor or a dict lies in it, or in its lists.
@@ -38,12 +43,15 @@ bool IsEntered(const Value& value) {
 
 class Flattener {
  public:
-  std::vector<Item> Run(const Value& tree, std::vector<std::string>& warnings) {
+  // The items point into `tree`, and into this object.
+  std::vector<Item> Run(const Value& tree, std::span<const TensorSpec> specs,
+                        std::vector<std::string>& warnings) {
     if (EntriesOf(tree) != nullptr || tree.kind == Kind::kList || tree.kind == Kind::kTuple) {
       Enter(tree, "");
     } else {
       Visit(tree, "", Value::String(tree.kind == Kind::kTensor ? tree.text : "value"));
     }
+    AddAttributes(specs);
     if (!respelled_.empty()) {
       warnings.push_back("DCP holds only string keys, so the keys of these dicts become strings: " +
                          QuotedList(respelled_));
@@ -52,6 +60,19 @@ class Flattener {
   }
 
  private:
+  // DCP has no place for the attributes of a tensor or a dict, so tensors there get their own keys.
+  void AddAttributes(std::span<const TensorSpec> specs) {
+    std::unordered_set<std::string> placed;
+    for (const Item& item : items_) {
+      Value written = item.written();
+      VisitTensors(written, "", [&](Value& tensor, const auto&) { placed.insert(tensor.text); });
+    }
+    for (const TensorSpec& spec : specs) {
+      if (placed.contains(spec.name)) continue;
+      Visit(attributes_.emplace_back(Value::TensorNamed(spec.name)), "", Value::String(spec.name));
+    }
+  }
+
   void CheckKeys(const std::vector<Value>& entries, const std::string& dict) {
     bool all_strings = true;
     for (size_t i = 0; i < entries.size(); i += 2) {
@@ -93,6 +114,7 @@ class Flattener {
   }
 
   std::vector<Item> items_;
+  std::deque<Value> attributes_;
   std::vector<Value> path_;
   std::unordered_set<std::string> names_;
   std::vector<std::string> respelled_;  // The dicts with keys that are no strings.
@@ -193,7 +215,8 @@ Layout LayOutFolder(const Value& tree, std::span<const TensorSpec> specs,
                     const torch::SpecIndex& index,
                     const std::map<std::string, std::string>& metadata, int64_t max_file_size,
                     std::vector<std::string>& warnings) {
-  std::vector<Item> items = Flattener().Run(tree, warnings);
+  Flattener flattener;
+  std::vector<Item> items = flattener.Run(tree, specs, warnings);
   Layout layout;
   zip::FileWriter file;
   std::unordered_map<const TensorSpec*, Place> written;  // Tied tensors share an item.
@@ -208,8 +231,7 @@ Layout LayOutFolder(const Value& tree, std::span<const TensorSpec> specs,
       layout.push_back(std::exchange(file, {}).Finish(DataFileName(layout.size())));
     }
     const int64_t start = file.size();
-    file.AddArchive(torch::ArchiveRecords(
-        item.spec != nullptr ? Value::TensorNamed(item.value->text) : *item.value, specs, index));
+    file.AddArchive(torch::ArchiveRecords(item.written(), specs, index));
     item.place = {layout.size(), start, file.size() - start};
     if (item.spec != nullptr) written[item.spec] = item.place;
   }

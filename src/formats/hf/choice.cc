@@ -76,16 +76,15 @@ void CheckSeriesIsWhole(const std::filesystem::path& folder, const Candidate& ca
 
 Choice ChooseNamed(const std::filesystem::path& folder, const std::vector<std::string>& entries,
                    const std::string& pattern, const Candidates& all) {
+  const auto is_chosen = [&](const std::string& f) { return MatchGlob(pattern, f).has_value(); };
   Choice choice;
-  std::ranges::copy_if(entries, std::back_inserter(choice.files), [&](const std::string& entry) {
-    return MatchGlob(pattern, entry).has_value();
-  });
+  std::ranges::copy_if(entries, std::back_inserter(choice.files), is_chosen);
   if (choice.files.empty()) {
     Fail(ErrorKind::kNotFound, folder.string(), "no file matches {}; the folder has {}",
          Quoted(pattern), all.empty() ? "no weights" : QuotedList(Labels(all)));
   }
   for (const Candidate& candidate : all) {
-    if (candidate.files == choice.files && candidate.files[0] != pattern) {
+    if (std::ranges::all_of(candidate.files, is_chosen) && candidate.files[0] != pattern) {
       CheckSeriesIsWhole(folder, candidate);
     }
   }

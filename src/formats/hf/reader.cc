@@ -16,13 +16,6 @@ namespace {
 
 namespace fs = std::filesystem;
 
-void ReadConfig(const fs::path& folder, Catalog& catalog) {
-  const fs::path path = folder / "config.json";
-  if (!io::Exists(path)) return;
-  catalog.config = ReadJsonFile(path);
-  catalog.config_path = path.string();
-}
-
 // Takes over all of a shard's catalog but its tensors.
 void Absorb(Catalog& shard, Catalog& whole) {
   whole.format = shard.format;
@@ -147,15 +140,20 @@ bool MayBeQuantized(std::string_view name, DType dtype, const Dims& shape) {
   return (shape.size() > 1 && CanHoldCodes(dtype)) || name.ends_with("_scale_inv");
 }
 
+void ReadConfig(const fs::path& folder, Catalog& catalog) {
+  const fs::path path = folder / "config.json";
+  catalog.config = ReadJsonFile(path);
+  catalog.config_path = path.string();
+}
+
 Catalog ReadFolder(const fs::path& folder, const std::vector<std::string>& entries,
                    const SourceOptions& options, FileReader read_file) {
   Catalog configured;
-  ReadConfig(folder, configured);
+  if (io::Exists(folder / "config.json")) ReadConfig(folder, configured);
   const std::string preferred(configured.config["transformers_weights"].AsString().value_or(""));
   const Choice choice = Choose(folder, entries, options, preferred);
   Catalog catalog = choice.index.empty() ? ReadFiles(folder, choice.files, read_file)
                                          : ReadIndexed(folder, entries, choice, read_file);
-  if (catalog.format.empty()) catalog.format = "safetensors";
   catalog.config = std::move(configured.config);
   catalog.config_path = std::move(configured.config_path);
   catalog.folder = folder;

@@ -12,6 +12,9 @@ namespace tensorhaul::formats::hf {
 
 using FileReader = Catalog (*)(const io::SourcePtr&);
 
+// Gives the catalog the folder's config.json, which must be there.
+void ReadConfig(const std::filesystem::path& folder, Catalog& catalog);
+
 // `entries` are the folder's names.
 Catalog ReadFolder(const std::filesystem::path& folder, const std::vector<std::string>& entries,
                    const SourceOptions& options, FileReader read_file);

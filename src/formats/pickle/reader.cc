@@ -6,6 +6,7 @@
 #include <charconv>
 
 #include "base/fail.h"
+#include "base/text.h"
 #include "formats/little_endian.h"
 #include "formats/pickle/opcodes.h"
 
@@ -132,6 +133,11 @@ class Machine {
   Node* OwnedText(Kind kind, std::string text) {
     return Text(kind, document_.texts_.emplace_back(std::move(text)));
   }
+  // It may hold any bytes, such as a NumPy array's, which Python 3 must read as Latin-1.
+  Node* Python2String(std::string_view bytes) {
+    return IsUtf8(bytes) ? Text(Kind::kString, bytes)
+                         : OwnedText(Kind::kString, Latin1ToUtf8(bytes));
+  }
   Node* Integer(int64_t value, Kind kind = Kind::kInt) {
     Node* node = Make(kind);
     node->integer = value;
@@ -208,9 +214,11 @@ class Machine {
         return node;
       }
       case Op::kShortBinString:
+        return Python2String(Take(Number(1)));
+      case Op::kBinString:
+        return Python2String(Take(Number(4)));
       case Op::kShortBinUnicode:
         return Text(Kind::kString, Take(Number(1)));
-      case Op::kBinString:
       case Op::kBinUnicode:
         return Text(Kind::kString, Take(Number(4)));
       case Op::kBinUnicode8:

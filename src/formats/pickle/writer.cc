@@ -5,6 +5,7 @@
 #include <limits>
 
 #include "base/fail.h"
+#include "base/text.h"
 #include "formats/little_endian.h"
 
 namespace tensorhaul::pickle {
@@ -50,14 +51,7 @@ Writer& Writer::Float(double value) {
 Writer& Writer::String(std::string_view text) { return Counted(Op::kBinUnicode, 4, text); }
 
 Writer& Writer::Bytes(std::string_view bytes) {
-  std::string text;
-  text.reserve(bytes.size());
-  for (const char c : bytes) {
-    const auto byte = static_cast<uint8_t>(c);
-    if (byte >= 0x80) text += static_cast<char>(0xC0 | (byte >> 6));
-    text += byte >= 0x80 ? static_cast<char>(byte & 0xBF) : c;
-  }
-  return Global("_codecs:encode").Mark().String(text).String("latin1").Call();
+  return Global("_codecs:encode").Mark().String(Latin1ToUtf8(bytes)).String("latin1").Call();
 }
 
 Writer& Writer::Ints(const Dims& values) {

@@ -47,7 +47,7 @@ bool MergeRanks(torch::SavedTensor& merged, const std::string& path) {
   const bool may_differ = !merged.is_shard && tensor.unreadable.empty() &&
                           IsRunningStatistic(tensor.name) && !tensor.chunks.empty();
   const Chunk first = may_differ ? tensor.chunks[0] : Chunk{};
-  MergePieces(tensor, path);
+  MergePieces(tensor, path, may_differ ? Compare::kNow : Compare::kWhenRead);
   if (!may_differ || tensor.unreadable.empty()) return false;
   tensor.unreadable.clear();
   tensor.is_damaged = false;

@@ -44,7 +44,6 @@ std::pair<Dims, Selection> ReadPlace(const StoredTensor& piece, const Json* plac
   const auto& lists = (*place)["intervals"].members();
   bool valid = CheckedByteCount(shape, ElementSize(piece.dtype)) && lists.size() == shape.size();
   Selection selection(lists.size());
-  Dims counts;
   for (size_t d = 0; valid && d < lists.size(); ++d) {
     int64_t reached = 0;
     for (const Json::Member& item : lists[d].value.members()) {
@@ -52,40 +51,18 @@ std::pair<Dims, Selection> ReadPlace(const StoredTensor& piece, const Json* plac
       valid = ends.size() == 2 && reached <= ends[0] && ends[0] <= ends[1] && ends[1] <= shape[d];
       if (!valid) break;
       reached = ends[1];
-      selection[d].push_back({ends[0], ends[1]});
+      if (ends[0] < ends[1]) selection[d].push_back({ends[0], ends[1]});
     }
-    counts.push_back(std::ssize(selection[d]));
   }
   if (!valid || SelectedShape(selection) != piece.shape) {
     Fail(ErrorKind::kCorrupt, path, "the place recorded for tensor {} does not fit its shape {}",
          Quoted(piece.name), FormatDims(piece.shape));
   }
-  if (CheckedByteCount(counts, 1).value_or(kMaxBoxes + 1) > kMaxBoxes) {
+  if (CheckedByteCount(IntervalCounts(selection), 1).value_or(kMaxBoxes + 1) > kMaxBoxes) {
     Fail(ErrorKind::kUnsupported, path, "holds tensor {} in more than the limit of {} pieces",
          Quoted(piece.name), kMaxBoxes);
   }
   return {shape, std::move(selection)};
-}
-
-// Adds a chunk for each choice of one interval per dimension.
-void AddChunks(StoredTensor& whole, const StoredTensor& piece, const Selection& selection) {
-  if (piece.chunks.empty()) return;
-  const size_t rank = selection.size();
-  Dims counts(rank);
-  std::vector<Dims> positions(rank, Dims{0});
-  for (size_t d = 0; d < rank; ++d) {
-    counts[d] = std::ssize(selection[d]);
-    for (const Interval& i : selection[d]) positions[d].push_back(positions[d].back() + i.size());
-  }
-  Dims choice(rank, 0);
-  do {
-    Chunk& chunk = whole.chunks.emplace_back(piece.chunks[0]);
-    for (size_t d = 0; d < rank; ++d) {
-      chunk.box.origin[d] = selection[d][choice[d]].start;
-      chunk.box.shape[d] = selection[d][choice[d]].size();
-      chunk.offset += positions[d][choice[d]] * chunk.strides[d] * ElementSize(piece.dtype);
-    }
-  } while (Advance(choice, counts));
 }
 
 class Joiner {
@@ -118,7 +95,7 @@ class Joiner {
         Fail(ErrorKind::kCorrupt, path,
              "tensor {} is not the same here as in the first rank's file", Quoted(piece->name));
       }
-      AddChunks(tensors_[number->second], *piece, selection);
+      if (!piece->chunks.empty()) AddPieces(tensors_[number->second], piece->chunks[0], selection);
     }
   }
 

@@ -4,6 +4,7 @@
 #include <set>
 
 #include "base/fail.h"
+#include "formats/coverage.h"
 #include "formats/torch/tensors.h"
 #include "tensorhaul/sharding.h"
 
@@ -78,30 +79,6 @@ bool Contributes(const StoredTensor& part, StoredTensor& tensor, const std::stri
   return true;
 }
 
-// One chunk for each combination of the selection's intervals, which `local` holds side by side.
-void AddPieces(StoredTensor& tensor, const Chunk& local, const Selection& selection,
-               const std::string& path) {
-  Dims counts;
-  std::vector<Dims> starts;
-  for (const auto& intervals : selection) {
-    counts.push_back(std::ssize(intervals));
-    Dims& at = starts.emplace_back(1, 0);
-    for (const Interval& interval : intervals) at.push_back(at.back() + interval.size());
-  }
-  if (ElementCount(counts) > kMaxPieces) {
-    Fail(ErrorKind::kUnsupported, path, "a rank holds over {} pieces of one tensor", kMaxPieces);
-  }
-  Dims index(counts.size(), 0);
-  do {
-    Chunk& piece = tensor.chunks.emplace_back(local);
-    for (size_t d = 0; d < index.size(); ++d) {
-      piece.box.origin[d] = selection[d][index[d]].start;
-      piece.box.shape[d] = selection[d][index[d]].size();
-      piece.offset += starts[d][index[d]] * local.strides[d] * ElementSize(tensor.dtype);
-    }
-  } while (Advance(index, counts));
-}
-
 }  // namespace
 
 void AddDTensorChunks(StoredTensor& tensor, const Node& state, const LocalReader& local,
@@ -151,7 +128,11 @@ void AddDTensorChunks(StoredTensor& tensor, const Node& state, const LocalReader
          "a DTensor of shape {} has a local part of shape {}, but its placements give {}",
          FormatDims(tensor.shape), FormatDims(part.shape), FormatDims(expected));
   }
-  if (Contributes(part, tensor, path)) AddPieces(tensor, part.chunks[0], held, path);
+  if (!Contributes(part, tensor, path)) return;
+  if (ElementCount(IntervalCounts(held)) > kMaxPieces) {
+    Fail(ErrorKind::kUnsupported, path, "a rank holds over {} pieces of one tensor", kMaxPieces);
+  }
+  AddPieces(tensor, part.chunks[0], held);
 }
 
 void AddShardedTensorChunks(StoredTensor& tensor, const Node& state, const LocalReader& local,

@@ -80,13 +80,8 @@ class SpilledSource final : public io::Source {
 
   void ReadAt(int64_t offset, std::span<std::byte> out) const override {
     CheckRange(offset, std::ssize(out));
-    while (!out.empty()) {
-      const ssize_t got = io::Uninterrupted([&] {
-        return io::CurrentSystem().Pread(file_->get(), out.data(), out.size(), start_ + offset);
-      });
-      if (got <= 0) FailSystem(name_, "read back a decompressed record", got < 0 ? errno : EIO);
-      out = out.subspan(got);
-      offset += got;
+    if (const int error = io::ReadFully(file_->get(), start_ + offset, out)) {
+      FailSystem(name_, "read back a decompressed record", error == io::kEndOfFile ? EIO : error);
     }
   }
 
@@ -160,14 +155,10 @@ void Inflater::Spill(std::string_view bytes, const std::string& name) {
     unlink(path.c_str());
     file_ = std::make_shared<io::Descriptor>(std::move(file));
   }
-  while (!bytes.empty()) {
-    const ssize_t put = io::Uninterrupted([&] {
-      return io::CurrentSystem().Pwrite(file_->get(), bytes.data(), bytes.size(), file_size_);
-    });
-    if (put <= 0) FailSystem(name, kAction, put < 0 ? errno : EIO);
-    bytes.remove_prefix(put);
-    file_size_ += put;
+  if (const int error = io::WriteFully(file_->get(), file_size_, io::AsBytes(bytes))) {
+    FailSystem(name, kAction, error);
   }
+  file_size_ += std::ssize(bytes);
 }
 
 io::SourcePtr Inflater::Inflate(const Extent& stream, Compression compression, int64_t limit) {

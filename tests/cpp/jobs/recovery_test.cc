@@ -100,6 +100,20 @@ TEST_F(Recovery, RemovingTheOutputDoesNotBlockLaterRuns) {
   EXPECT_THAT(Entries(), ElementsAre("out", StartsWith("out.recovered-")));
 }
 
+TEST_F(Recovery, ASubfolderThatCannotBeMovedStaysWhereItIs) {
+  constexpr uid_t kNobody = 65534;
+  for (const fs::path& path : {folder.path(), out}) fs::permissions(path, fs::perms::all);
+  fs::permissions(out / "logs", fs::perms::owner_write, fs::perm_options::remove);
+  testing::KilledAtCall(-1, testing::NoFault, [&] {
+    if (geteuid() == 0 && setuid(kNobody) != 0) throw std::runtime_error("still root");
+    SaveAll(after, out);
+  });
+  EXPECT_EQ(ReadAll(out), after);
+  EXPECT_EQ(ReadFile(out / "logs/first"), "first");
+  EXPECT_THAT(Entries(), ElementsAre("out"));
+  fs::permissions(out / "logs", fs::perms::owner_write, fs::perm_options::add);
+}
+
 TEST_F(Recovery, RefillingYieldsToACheckpointThatWasWrittenLater) {
   const fs::path index = out / "model.safetensors.index.json";
   KillWhere(testing::NoFolderMoves, [&] { return !io::Exists(index); });

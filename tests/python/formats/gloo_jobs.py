@@ -104,6 +104,14 @@ def write(folder):
     save_truth(truth, folder / "special.pt")
     save_per_rank(special, folder / "special")
 
+    shards = [
+        sharded_tensor.Shard.from_tensor_and_offsets(torch.randn(1, 3), [at, 0], dist.get_rank())
+        for at in (row, row + 1)
+    ]
+    mode = dcp.filesystem.SerializationFormat.SAFETENSORS
+    writer = dcp.FileSystemWriter(folder / "two-chunks", serialization_format=mode)
+    dcp.save({"w": sharded_tensor.init_from_local_shards(shards, 8, 3)}, storage_writer=writer)
+
     own = torch.full((3,), float(dist.get_rank()))
     unsound = {
         "partial": DTensor.from_local(own, line, [Partial()]),

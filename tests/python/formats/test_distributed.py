@@ -65,6 +65,31 @@ def test_subclasses_of_dict_are_flattened_as_torch_does(tmp_path):
     assert_same(dcp_load(tmp_path / "ours"), dcp_load(dcp_save(tree, tmp_path / "theirs")))
 
 
+def test_tensors_that_are_attributes_get_keys_of_their_own(tmp_path):
+    weight, tree = torch.ones(4), collections.OrderedDict()
+    weight.scale, tree.extra = torch.full((1,), 2.0), torch.arange(3)
+    tree.update(w=weight, pair=(weight.clone(), 1))
+    torch.save(tree, tmp_path / "in.pt")
+    tensorhaul.convert(tmp_path / "in.pt", tmp_path / "converted", to="dcp")
+    tensorhaul.save(tree, tmp_path / "saved", format="dcp")
+    for name in "converted", "saved":
+        wanted = {**tree, "w.scale": weight.scale, "extra": tree.extra}
+        assert_same(dcp_load(tmp_path / name), wanted)
+
+
+def test_a_chunk_that_safetensors_mode_dropped_is_not_replaced_by_another(gloo_run):
+    with pytest.raises(tensorhaul.CorruptError, match=r"'w' at \[\d+, 0\], and not the one"):
+        tensorhaul.load(gloo_run / "two-chunks")
+
+
+def test_a_numbered_file_that_no_rank_has_is_reported(tmp_path):
+    writer = dcp.HuggingFaceStorageWriter(str(tmp_path), {"a": 1, "b": 2}, save_distributed=True)
+    dcp.save({"a": torch.ones(2), "b": torch.ones(3)}, storage_writer=writer, no_dist=True)
+    assert report("inspect", tmp_path)["warnings"] == []
+    (tmp_path / "shard-00001-model-00002-of-00002.safetensors").unlink()
+    assert "of 2 numbered files, only 1" in report("inspect", tmp_path)["warnings"][0]
+
+
 def test_a_model_folder_goes_to_dcp_and_back(gloo_run, tmp_path):
     cli("convert", gloo_run / "verl", tmp_path / "dcp", "--to", "dcp")
     (tmp_path / "dcp" / "__1_0.distcp").write_bytes(b"stale")
@@ -110,6 +135,8 @@ def test_per_rank_files_bring_their_config(gloo_run, tmp_path):
     assert "optim_world_size_4" in cli("convert", gloo_run / "verl", tmp_path / "hf").stderr
     assert_transformers_loads(tmp_path / "hf", weights_of(gloo_run))
     cli("diff", gloo_run / "verl", tmp_path / "hf")
+    cli("convert", gloo_run / "verl/model_world_size_4_rank_1.pt", tmp_path / "by-file")
+    assert_transformers_loads(tmp_path / "by-file", weights_of(gloo_run))
 
 
 def test_a_head_that_was_trained_apart_is_untied(gloo_run, tmp_path):
@@ -127,7 +154,8 @@ def test_a_head_that_was_trained_apart_is_untied(gloo_run, tmp_path):
     [
         ("dcp", "__1_0.distcp", "__1_0.distcp"),
         ("dcp", ".metadata", "no .metadata"),
-        ("dcp-rank-local", "__1.metadata", "hole"),
+        ("dcp-rank-local", "__1.metadata", "__1.metadata is missing"),
+        ("dcp-rank-local", "__3.metadata", "__3.metadata is missing"),
         ("hf-pieces", "shard-00002-model-00001-of-00001.safetensors", "hole"),
         ("ranks", "model_world_size_4_rank_3.pt", "rank 3 of 4"),
     ],

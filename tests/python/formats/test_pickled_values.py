@@ -35,6 +35,13 @@ def string(text):
     return b"X" + struct.pack("<I", len(text)) + text.encode()
 
 
+def test_bytes_in_a_python_2_string_are_latin_1(path):
+    write_pickle(path, b"U\x03a\xe9\xff")
+    cli("convert", path, path.with_name("converted.pt"))
+    wanted = torch.load(path, weights_only=False, encoding="latin1")
+    assert tensorhaul.load(path) == unpickled(path.with_name("converted.pt")) == wanted
+
+
 def test_keys_are_spelled_as_in_python_or_marked_as_positions(path):
     floats = [0.5, 2.0, -3.0, 1e15, 1e16, 1e-4, 1e-5, float("inf")]
     odd = {np.int64(7): torch.ones(1), np.int64(0): torch.zeros(1)}

@@ -136,6 +136,20 @@ def test_a_false_place_is_refused(tmp_path, place):
         tensorhaul.open(tmp_path)
 
 
+def test_replicas_are_compared_when_they_are_read_and_not_on_opening(tmp_path):
+    write_folder(tmp_path / "in", {"w": torch.randn(1000, 1000)})
+    shard(tmp_path / "in", tmp_path / "out", "dp=2", {"w": "Replicate()"})
+    with rank_file(tmp_path / "out", 1, 2).open("r+b") as file:
+        file.seek(-4, os.SEEK_END)
+        file.write(b"\xff" * 4)
+    before = bytes_read()
+    checkpoint = tensorhaul.open(tmp_path / "out")
+    assert bytes_read() - before < 100_000
+    with pytest.raises(tensorhaul.CorruptError, match=r"'w'.*different values"):
+        checkpoint["w"].read()
+    assert "different values" in cli("verify", tmp_path / "out", status=1).stdout
+
+
 def test_the_first_version_still_opens():
     expected = {"a": torch.arange(12.0).reshape(4, 3), "b": torch.arange(3)}
     assert_same_tensors(tensorhaul.load(ROOT / "tests/data/sharded-v1"), expected)
