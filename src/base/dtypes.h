@@ -22,6 +22,13 @@ inline bool CanHoldCodes(DType dtype) {
          (dtype != DType::kBool && ElementSize(dtype) == 1);
 }
 
+// The type of a complex number's two parts; any other type is its own.
+inline DType RealPart(DType dtype) {
+  if (dtype == DType::kC32) return DType::kF16;
+  if (dtype == DType::kC64) return DType::kF32;
+  return dtype == DType::kC128 ? DType::kF64 : dtype;
+}
+
 // Bits in one element.
 int64_t ElementBits(DType dtype);
 

@@ -11,7 +11,6 @@
 #include "formats/tree.h"
 #include "jobs/ties.h"
 #include "plan/request.h"
-#include "quant/renaming.h"
 #include "views/experts.h"
 #include "views/tree_renaming.h"
 
@@ -91,15 +90,18 @@ void Conversion::ChooseTensors() {
     if (!dequantize_) tensors_.emplace_back(LogicalTensor::Of(scale)).role = Role::kCompanion;
   }
   if (!options_.select.empty()) views::KeepSubtree(tensors_, options_.select, path);
+  // A filter may drop the partner that shows how a fused tensor is laid out.
+  const views::Splittable splittable = options_.experts == ExpertLayout::kSplit
+                                           ? views::Experts(tensors_, {}).JudgePairs()
+                                           : views::Splittable();
   views::Filter(tensors_, options_.include, options_.exclude, path);
   if (const auto& saved = source_.catalog.tree) {
     tree_ = options_.select.empty() ? *saved : formats::SelectSubtree(*saved, options_.select);
   }
   if (!renamer_.empty()) renamer_.Apply(tensors_, views::NamesOfPlainValues(tree_), path);
-  if (options_.experts &&
-      !views::RegroupExperts(tensors_, options_.experts == ExpertLayout::kFused,
-                             source_.catalog.config["model_type"].AsString().value_or(""), path)) {
-    warnings_.push_back(Printable(path) + ": no tensor is named as an expert's weight is");
+  if (options_.experts) {
+    views::RegroupExperts(tensors_, options_.experts == ExpertLayout::kFused, splittable,
+                          source_.catalog, warnings_);
   }
   std::ranges::stable_sort(tensors_, NaturalLess, &LogicalTensor::name);
 }
@@ -165,7 +167,7 @@ void Conversion::AddTree(Contents& contents) {
   views::RenameTree(contents.tree, renamer_, source_.catalog.path);
 }
 
-void Conversion::AddConfig(Contents& contents, bool with_config) const {
+void Conversion::AddConfig(Contents& contents, bool with_config) {
   contents.metadata = source_.catalog.metadata;
   quant::EraseFromMetadata(contents.metadata);
   if (with_config) contents.config = source_.catalog.config;
@@ -188,13 +190,6 @@ void Conversion::AddConfig(Contents& contents, bool with_config) const {
     quant::EraseFromModelConfig(contents.config);
     return;
   }
-  const auto rename = [&](const std::string& name) { return renamer_.Apply(Unselected(name)); };
-  // A borrowed config has the output's names already.
-  const bool renames = !borrowed && (!renamer_.empty() || !options_.select.empty());
-  std::vector<std::string> old_names;
-  for (const formats::StoredPtr& stored : source_.catalog.tensors) {
-    if (renames) old_names.push_back(stored->name);
-  }
   quant::Config config = source_.quantization.config;
   // A block size that only the caller knew must not be lost.
   const bool adds_block = any_quantized && options_.source.block_size && config.method != "mxfp8" &&
@@ -205,9 +200,9 @@ void Conversion::AddConfig(Contents& contents, bool with_config) const {
     const auto [rows, columns] = *options_.source.block_size;
     config.json.Set("weight_block_size", Json::Ints({rows, columns}));
   }
-  quant::RenameModuleLists(config.json, old_names, rename);
-  Json* const own = quant::FindInModelConfig(contents.config);
-  if (own != nullptr) quant::RenameModuleLists(*own, old_names, rename);
+  // A borrowed config has the output's names already.
+  if (!borrowed && (!renamer_.empty() || !options_.select.empty())) RenameModules(contents, config);
+  const Json* const own = quant::FindInModelConfig(contents.config);
   const bool in_side_file = with_config && config.path != source_.catalog.path &&
                             config.path != source_.catalog.config_path;
   if ((own == nullptr && !in_side_file) || adds_block || config.path == source_.catalog.path) {
@@ -215,11 +210,37 @@ void Conversion::AddConfig(Contents& contents, bool with_config) const {
   }
 }
 
+void Conversion::RenameModules(Contents& contents, quant::Config& config) {
+  const formats::Catalog& catalog = source_.catalog;
+  const auto comfy = contents.metadata.find(quant::kComfyMetadataKey);
+  if (config.json.is_null() && comfy == contents.metadata.end()) return;
+  quant::ModuleRenamer& modules = module_renamer_.emplace(
+      catalog.tensors,
+      [this](const std::string& name) { return renamer_.Apply(Unselected(name)); });
+  modules.Apply(config.json);
+  if (Json* own = quant::FindInModelConfig(contents.config)) modules.Apply(*own);
+  if (comfy != contents.metadata.end()) {
+    Json layers = Json::Parse(comfy->second, catalog.path);
+    modules.Apply(layers);
+    comfy->second = layers.Dump();
+  }
+  if (const auto left = modules.expressions(); !left.empty()) {
+    warnings_.push_back(
+        fmt::format("{}: regular expressions do not follow new names, so check these: {}",
+                    Printable(config.path), QuotedList(left)));
+  }
+}
+
 void Conversion::AddSideFiles(Contents& contents) {
   const formats::Catalog& catalog = source_.catalog;
   if (catalog.folder.empty()) return;
   formats::hf::SideFiles side = formats::hf::ListSideFiles(catalog.folder);
-  if (dequantize_) std::erase_if(side.copied, quant::IsConfigFileName);
+  for (const std::string& name : side.copied) {
+    if (!module_renamer_ || !quant::IsConfigFileName(name)) continue;
+    module_renamer_->Apply(contents.edited_side_files[name] =
+                               formats::hf::ReadJsonFile(catalog.folder / name));
+  }
+  if (dequantize_ || module_renamer_) std::erase_if(side.copied, quant::IsConfigFileName);
   // Mistral's own config.
   if (dequantize_ && std::erase(side.copied, "params.json") > 0) {
     contents.edited_side_files["params.json"] =

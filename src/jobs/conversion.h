@@ -7,6 +7,7 @@
 #include "jobs/quantizer.h"
 #include "jobs/source.h"
 #include "jobs/target.h"
+#include "quant/renaming.h"
 #include "tensorhaul/convert.h"
 #include "views/blocks.h"
 #include "views/naming.h"
@@ -40,7 +41,8 @@ class Conversion {
   void ChooseTensors();
   void AddAsStored(Contents& contents, const views::LogicalTensor& tensor, int64_t group) const;
   void AddTensors(Contents& contents);
-  void AddConfig(Contents& contents, bool with_config) const;
+  void AddConfig(Contents& contents, bool with_config);
+  void RenameModules(Contents& contents, quant::Config& config);
   void AddSideFiles(Contents& contents);
   void AddTree(Contents& contents);
   std::string Unselected(const std::string& name) const;
@@ -54,6 +56,7 @@ class Conversion {
   std::vector<views::LogicalTensor> tensors_;
   Value tree_ = Value::Dict();  // The selected part, under its old names.
   std::vector<std::string> warnings_;
+  std::optional<quant::ModuleRenamer> module_renamer_;  // If the configs must follow new names.
   std::optional<Quantizer> quantizer_;
 };
 

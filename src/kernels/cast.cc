@@ -16,12 +16,6 @@ namespace {
 constexpr int64_t kBatch = 1024;  // Elements; their intermediate forms stay in the L1 cache.
 constexpr int64_t kWidestElement = 16;
 
-DType RealPart(DType dtype) {
-  if (dtype == DType::kC32) return DType::kF16;
-  if (dtype == DType::kC64) return DType::kF32;
-  return dtype == DType::kC128 ? DType::kF64 : dtype;
-}
-
 // The floating types that C++ lacks, which pass through float.
 bool IsSmallFloat(DType dtype) { return IsFloating(dtype) && ElementSize(dtype) <= 2; }
 

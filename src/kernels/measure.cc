@@ -15,12 +15,6 @@ namespace {
 
 constexpr int64_t kBlock = 1024;
 
-DType PartType(DType dtype) {
-  if (dtype == DType::kC32) return DType::kF16;
-  if (dtype == DType::kC64) return DType::kF32;
-  return dtype == DType::kC128 ? DType::kF64 : dtype;
-}
-
 template <typename T>
 T LoadAt(const std::byte* data, size_t index) {
   T value;
@@ -103,7 +97,7 @@ Deviation Measure(DType a_type, std::span<const std::byte> a, DType b_type,
 }  // namespace
 
 int64_t CountNans(DType dtype, std::span<const std::byte> elements) {
-  switch (PartType(dtype)) {
+  switch (RealPart(dtype)) {
     case DType::kF16:
       return CountAbove<uint16_t>(elements, 0x7C00);
     case DType::kBF16:
@@ -143,7 +137,7 @@ Deviation MeasureDeviation(DType a_type, std::span<const std::byte> a, DType b_t
   // A double cannot tell all 64-bit integers apart.
   const auto is_long = [](DType dtype) { return dtype == DType::kI64 || dtype == DType::kU64; };
   const auto measure = is_long(a_type) || is_long(b_type) ? Measure<long double> : Measure<double>;
-  return measure(PartType(a_type), a, PartType(b_type), b, atol, rtol);
+  return measure(RealPart(a_type), a, RealPart(b_type), b, atol, rtol);
 }
 
 }  // namespace tensorhaul::kernels

@@ -84,8 +84,8 @@ std::map<Group, Targets> ParseGroups(const Config& config) {
 
 bool PacksDensely(const Config& config) { return !NaturalLess(config.Word("version"), "0.18"); }
 
-// Patterns are read only if they are plain text between ".*"s; the others match nothing here.
-bool SurelyMatches(std::string_view pattern, std::string_view module) {
+// Patterns are read only if they are plain text between ".*"s; of others, nothing is known.
+std::optional<bool> Matches(std::string_view pattern, std::string_view module) {
   if (pattern.starts_with('^')) pattern.remove_prefix(1);
   const auto anchored = WithoutSuffix(pattern, "$");
   pattern = anchored.value_or(pattern);
@@ -95,7 +95,7 @@ bool SurelyMatches(std::string_view pattern, std::string_view module) {
     if (pair == ".*" || pair == "\\.") {
       ++i;
     } else if (std::string_view("\\^$*+?()[]{}|").find(pattern[i]) != std::string_view::npos) {
-      return false;
+      return std::nullopt;
     }
     glob += pattern[i];
   }
@@ -105,11 +105,12 @@ bool SurelyMatches(std::string_view pattern, std::string_view module) {
 // Lower is stronger: the module's own name, then patterns in alphabetical order, then the rest.
 using Claim = std::pair<int, std::string_view>;
 
-Claim ClaimOn(std::string_view module, const Targets& targets) {
+Claim ClaimOn(std::string_view module, const Targets& targets, bool if_unreadable_match = false) {
   if (targets.names.contains(module)) return {0, ""};
   Claim claim = {2, ""};
   for (const std::string_view pattern : targets.patterns) {
-    if (SurelyMatches(pattern, module)) claim = std::min(claim, {1, pattern});
+    if (Matches(pattern, module).value_or(if_unreadable_match))
+      claim = std::min(claim, {1, pattern});
   }
   return claim;
 }
@@ -153,6 +154,10 @@ Group ChooseGroup(std::string_view module, const Tensors& tensors, const Dims& s
   std::optional<Group> best;
   Claim best_claim;
   bool ambiguous = false;
+  const auto decode_differently = [&](const Group& a, const Group& b) {
+    return (tensors.packed && a.bits != b.bits) ||
+           BlockFor(shape, a.block) != BlockFor(shape, b.block);
+  };
   for (const auto* const entry : fitting) {
     const auto& [group, targets] = *entry;
     const Claim claim = ClaimOn(module, targets);
@@ -161,13 +166,16 @@ Group ChooseGroup(std::string_view module, const Tensors& tensors, const Dims& s
       best_claim = claim;
       ambiguous = false;
     } else if (claim == best_claim) {
-      ambiguous = ambiguous || (tensors.packed && group.bits != best->bits) ||
-                  BlockFor(shape, group.block) != BlockFor(shape, best->block);
+      ambiguous = ambiguous || decode_differently(group, *best);
       best->symmetric = best->symmetric || group.symmetric;
       best->ordered = best->ordered && group.ordered;
     }
   }
-  if (best && !ambiguous) return *best;
+  const auto may_outrank = [&](const auto* entry) {
+    return best && ClaimOn(module, entry->second, true) < best_claim &&
+           decode_differently(entry->first, *best);
+  };
+  if (best && !ambiguous && std::ranges::none_of(fitting, may_outrank)) return *best;
   Fail(ErrorKind::kCorrupt, context.FileOf(*tensors.codes),
        "tensor {} is {} of shape {} and its scale has shape {}, which fits {} of the config_groups "
        "in {}; {}",

@@ -2,12 +2,18 @@
 
 namespace tensorhaul::quant {
 
-std::vector<const formats::StoredTensor*> Description::inputs() const {
-  std::vector<const formats::StoredTensor*> all = {
-      codes.tensor.get(), scales.get(), zeros.tensor.get(), group_index.get(), global_scale.get()};
-  if (nested) all.insert(all.end(), {nested->table.get(), nested->scales.get()});
-  for (const formats::StoredPtr& other : others) all.push_back(other.get());
+std::vector<formats::StoredPtr> Description::stored() const {
+  std::vector<formats::StoredPtr> all = {codes.tensor, scales, zeros.tensor, group_index,
+                                         global_scale};
+  if (nested) all.insert(all.end(), {nested->table, nested->scales});
+  all.insert(all.end(), others.begin(), others.end());
   std::erase(all, nullptr);
+  return all;
+}
+
+std::vector<const formats::StoredTensor*> Description::inputs() const {
+  std::vector<const formats::StoredTensor*> all;
+  for (const formats::StoredPtr& tensor : stored()) all.push_back(tensor.get());
   return all;
 }
 

@@ -91,7 +91,8 @@ struct Description {
   // Tensors that the recogniser read, or that only travel with the weight.
   std::vector<formats::StoredPtr> others{};
 
-  // The stored tensors whose checksums vouch for the values.
+  // The stored tensors that the values are made from, codes first: as owners, and as addresses.
+  std::vector<formats::StoredPtr> stored() const;
   std::vector<const formats::StoredTensor*> inputs() const;
   // The shape of the scales, unless `flat`.
   Dims grid() const;

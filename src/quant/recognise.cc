@@ -90,6 +90,7 @@ void CheckPlain(const StoredTensor& tensor, const Context& context, const Method
   const auto module = WithoutSuffix(tensor.name, ".weight");
   for (const StoredPtr& scale :
        {context.Find(tensor.name, "_scale"), context.Find(tensor.name, "_scale_inv"),
+        context.Find(tensor.name, "_weight_scale"),
         module ? context.Find(*module, ".scale") : nullptr,
         module ? context.Find(*module, ".scale_inv") : nullptr,
         module ? context.Find(*module, ".scales") : nullptr}) {
@@ -100,7 +101,10 @@ void CheckPlain(const StoredTensor& tensor, const Context& context, const Method
                     DTypeName(tensor.dtype), Quoted(scale->name), FormatDims(scale->shape)));
   }
   const bool blocks = tensor.dtype == DType::kU8 && tensor.name.ends_with("blocks");
-  const bool packed = module && ElementSize(tensor.dtype) == 1 && tensor.dtype != DType::kBool;
+  const bool stacked =
+      tensor.name.ends_with("_proj") && tensor.name.find("experts.") != std::string::npos;
+  const bool packed =
+      (module || stacked) && ElementSize(tensor.dtype) == 1 && tensor.dtype != DType::kBool;
   // The scale of one shard's weight may lie in another shard.
   const std::string& path = context.catalog().path;
   const bool lone_shard =
@@ -136,7 +140,8 @@ bool IsComfyMarker(const StoredTensor& tensor) {
          ElementCount(tensor.shape) <= 2;
 }
 
-// Gives an activation scale to its module's weight, or to the list of those that have none.
+// Gives an activation scale to its module's weight; one of a module that is not quantized stays a
+// plain tensor. Scales of the cache, which have no weight, go to their own list.
 void PlaceActivationScale(const StoredPtr& tensor,
                           const FlatMap<std::string_view, Weight*>& weights, Recognition& result) {
   for (const std::string_view suffix : kActivationScales) {

@@ -13,13 +13,8 @@ constexpr auto kModuleLists = std::to_array<std::string_view>(
     {"modules_to_not_convert", "modules_to_convert", "ignored_layers", "ignore", "exclude_modules",
      "llm_int8_skip_modules", "targets"});
 
-using Rename = std::function<std::string(const std::string&)>;
-
-// Rules are written for tensors, so a module is renamed by way of a weight that it might have.
-std::string RenameModule(const std::string& module, const Rename& rename) {
-  const std::string weight = rename(module + ".weight");
-  return std::string(WithoutSuffix(weight, ".weight").value_or(module));
-}
+// Objects whose keys are modules: ModelOpt's and ComfyUI's.
+constexpr auto kModuleMaps = std::to_array<std::string_view>({"quantized_layers", "layers"});
 
 // Loaders take an entry as a prefix, a suffix or a pattern of module names.
 bool Covers(std::string_view entry, std::string_view module) {
@@ -27,31 +22,8 @@ bool Covers(std::string_view entry, std::string_view module) {
          MatchGlob(entry, module) || MatchGlob(std::string(entry) + ".*", module);
 }
 
-void RenameList(Json& list, std::span<const std::string> old_names, const Rename& rename) {
-  std::vector<std::pair<std::string_view, std::string>> moved;
-  for (const std::string& name : old_names) {
-    const auto module = WithoutSuffix(name, ".weight");
-    if (!module) continue;
-    std::string renamed = RenameModule(std::string(*module), rename);
-    if (renamed != *module) moved.emplace_back(*module, std::move(renamed));
-  }
-  Json added = Json::Array();
-  for (Json::Member& item : list.members()) {
-    const std::string entry(item.value.AsString().value_or(""));
-    if (entry.empty() || entry.starts_with("re:") || entry == "Linear") continue;
-    const std::string renamed = RenameModule(entry, rename);
-    // A bare ending, such as "gate", may still fit every module that it covered.
-    bool still_fits = entry.find('.') == std::string::npos;
-    bool covered_any = false;
-    for (const auto& [before, after] : moved) {
-      if (!Covers(entry, before)) continue;
-      covered_any = true;
-      still_fits = still_fits && Covers(entry, after) && before != entry;
-      if (!Covers(renamed, after) && !Covers(entry, after)) added.Append(Json::String(after));
-    }
-    if (!covered_any || !still_fits) item.value = Json::String(renamed);
-  }
-  for (Json::Member& item : added.members()) list.Append(std::move(item.value));
+bool LooksLikeClass(std::string_view entry) {
+  return entry.find('.') == std::string_view::npos && entry[0] >= 'A' && entry[0] <= 'Z';
 }
 
 }  // namespace
@@ -75,13 +47,80 @@ std::string FollowRename(const Weight& weight, const formats::StoredTensor& stor
        Quoted(weight.name), Quoted(new_name), Quoted(stored.name));
 }
 
-void RenameModuleLists(Json& config, std::span<const std::string> old_names, const Rename& rename) {
-  if (old_names.empty()) return;
-  for (Json::Member& member : config.members()) {
-    if (member.value.is_array() && std::ranges::count(kModuleLists, member.key) > 0) {
-      RenameList(member.value, old_names, rename);
-    } else if (member.value.is_object()) {
-      RenameModuleLists(member.value, old_names, rename);
+ModuleRenamer::ModuleRenamer(std::span<const formats::StoredPtr> tensors, Rename rename)
+    : rename_(std::move(rename)) {
+  for (const formats::StoredPtr& tensor : tensors) {
+    const auto module = WithoutSuffix(tensor->name, ".weight");
+    if (!module) continue;
+    positions_.emplace(*module, modules_.size());
+    for (size_t dot = 0; dot < module->size(); ++dot) {
+      if ((*module)[dot] != '.') continue;
+      positions_.emplace(module->substr(0, dot), modules_.size());
+      positions_.emplace(module->substr(dot + 1), modules_.size());
+    }
+    modules_.push_back({*module, Renamed(*module)});
+  }
+}
+
+// Rules are written for tensors, so a module is renamed by way of a weight that it might have.
+std::string ModuleRenamer::Renamed(std::string_view module) const {
+  const std::string weight = rename_(std::string(module) + ".weight");
+  return std::string(WithoutSuffix(weight, ".weight").value_or(module));
+}
+
+std::vector<const ModuleRenamer::Module*> ModuleRenamer::CoveredBy(std::string_view entry) const {
+  std::vector<const Module*> covered;
+  if (entry.find('*') != std::string_view::npos) {
+    for (const Module& module : modules_) {
+      if (Covers(entry, module.before)) covered.push_back(&module);
+    }
+  }
+  for (auto [at, end] = positions_.equal_range(entry); at != end; ++at) {
+    covered.push_back(&modules_[at->second]);
+  }
+  return covered;
+}
+
+std::string ModuleRenamer::RenameEntry(const std::string& entry,
+                                       std::set<std::string>& lost) const {
+  if (const auto whole = WithoutSuffix(entry, "$")) return Renamed(*whole) + "$";
+  const std::vector<const Module*> covered = CoveredBy(entry);
+  const std::string renamed = Renamed(entry);
+  if (covered.empty()) return LooksLikeClass(entry) ? entry : renamed;
+  const auto reach = [&](const std::string& form) {
+    return std::ranges::count_if(covered, [&](const Module* m) { return Covers(form, m->after); });
+  };
+  // An ending, such as "mlp.gate", may still fit where its renamed form does not.
+  const std::string& chosen = reach(entry) > reach(renamed) ? entry : renamed;
+  for (const Module* module : covered) {
+    if (!Covers(chosen, module->after)) lost.insert(module->after);
+  }
+  return chosen;
+}
+
+void ModuleRenamer::RenameList(Json& list) {
+  std::set<std::string> lost;
+  for (Json::Member& item : list.members()) {
+    const std::string entry(item.value.AsString().value_or(""));
+    if (entry.starts_with("re:")) {
+      expressions_.insert(entry);
+    } else if (!entry.empty()) {
+      item.value = Json::String(RenameEntry(entry, lost));
+    }
+  }
+  for (const std::string& module : lost) list.Append(Json::String(module));
+}
+
+void ModuleRenamer::Apply(Json& config) {
+  for (auto& [key, value] : config.members()) {
+    if (value.is_array() && std::ranges::count(kModuleLists, key) > 0) RenameList(value);
+    if (!value.is_object()) continue;
+    if (std::ranges::count(kModuleMaps, key) > 0) {
+      for (Json::Member& module : value.members()) module.key = Renamed(module.key);
+    } else if (key == "dynamic") {  // GPTQ's overrides.
+      for (const Json::Member& rule : value.members()) expressions_.insert(rule.key);
+    } else {
+      Apply(value);
     }
   }
 }

@@ -152,15 +152,8 @@ void SetGroupIndex(Description& weight, StoredPtr index, size_t axis, const Cont
 
 Weight MakeWeight(std::string name, std::string scheme, Description description,
                   std::initializer_list<StoredPtr> others) {
-  std::vector<StoredPtr> stored = {description.codes.tensor, description.scales,
-                                   description.zeros.tensor, description.group_index,
-                                   description.global_scale};
-  if (const auto& nested = description.nested) {
-    stored.insert(stored.end(), {nested->table, nested->scales});
-  }
-  stored.insert(stored.end(), others);
-  std::erase(stored, nullptr);
   description.others = others;
+  std::vector<StoredPtr> stored = description.stored();
   return {std::move(name), std::move(scheme),
           std::make_shared<const Description>(std::move(description)), false, std::move(stored)};
 }

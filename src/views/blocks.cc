@@ -8,8 +8,6 @@
 namespace tensorhaul::views {
 namespace {
 
-constexpr std::string_view kUnknownLayout = "its codes and scales cannot be rearranged";
-
 bool IsWhole(const LogicalTensor& tensor, const quant::Weight& weight) {
   const Dims& shape = weight.description->shape;
   return tensor.parts.size() == 1 && tensor.shape.size() == shape.size() &&
@@ -21,8 +19,8 @@ bool IsWhole(const LogicalTensor& tensor, const quant::Weight& weight) {
 }
 
 bool SameKind(const quant::Description& a, const quant::Description& b) {
-  const auto dtype = &formats::StoredTensor::dtype;
-  return a.block == b.block && std::ranges::equal(a.inputs(), b.inputs(), {}, dtype, dtype);
+  const auto kind = [](const auto* input) { return std::pair(input->dtype, input->shape.size()); };
+  return a.block == b.block && std::ranges::equal(a.inputs(), b.inputs(), {}, kind, kind);
 }
 
 // Does to input number `input` of each part's weight what `tensor` does to the values. Each of its

@@ -18,7 +18,7 @@ struct BlockLayout {
   Dims block{};  // The values under one scale, in the stored orientation.
   int64_t cell_size = 1;
   bool transposed = false;
-  // The blocks are whole matrices or rows, so each part of one can take a copy of its scale.
+  // The blocks are whole matrices, so each part of one can take a copy of its scale.
   bool scales_repeat = false;
 };
 
@@ -34,7 +34,8 @@ std::vector<Selection> SelectStored(const LogicalTensor& tensor, Selection selec
                                     const std::optional<BlockLayout>& layout,
                                     std::span<const formats::TensorSpec> stored);
 
-// The refusal that all of these share.
+// The refusal that all of these share, and its usual reason.
+inline constexpr std::string_view kUnknownLayout = "its codes and scales cannot be rearranged";
 [[noreturn]] void FailToCut(std::string_view name, std::string_view reason);
 
 }  // namespace tensorhaul::views

@@ -46,6 +46,19 @@ bool FitsLayout(const LogicalTensor& gate_up, const LogicalTensor& down, size_t 
   return a.size() == 3 && b.size() == 3 && a[0] == b[0] && a[out] == 2 * b[in] && a[in] == b[out];
 }
 
+[[noreturn]] void FailToSplit(const LogicalTensor& whole) {
+  Fail(ErrorKind::kUnsupported, "",
+       "tensor {} has shape {}, and its layer is not laid out as gate_up_proj [E, 2I, H] and "
+       "down_proj [E, H, I], so it cannot be split; describe it with tensorhaul.views",
+       Quoted(whole.name), FormatDims(whole.shape));
+}
+
+// Nothing if the pairs do not tell.
+std::optional<bool> Verdict(const LogicalTensor& whole, const Splittable& verdicts) {
+  const auto found = verdicts.find(whole.stored[0].get());
+  return found == verdicts.end() ? std::nullopt : std::optional(found->second);
+}
+
 }  // namespace
 
 std::optional<ExpertName> ExpertName::Parse(std::string_view name) {
@@ -105,7 +118,7 @@ void Experts::CheckStoredForm(const LogicalTensor& tensor, int64_t halves) {
   const auto owner = owners_.find(tensor.stored[0].get());
   const auto layout = owner == owners_.end() ? std::nullopt : LayoutOf(*owner->second);
   if (!layout || layout->transposed || layout->scales_repeat || layout->block.size() < 2) {
-    FailToCut(tensor.name, "its codes and scales cannot be rearranged");
+    FailToCut(tensor.name, kUnknownLayout);
   }
   if (halves == 0) return;
   const size_t row_axis = layout->block.size() - 2;
@@ -180,10 +193,7 @@ std::optional<Experts::Made> Experts::Split(const Layer& layer, const ExpertName
   if (pair_differs || whole->scheme == "mxfp4" ||
       whole->shape.size() != (name.kind == kBias ? 2U : 3U) ||
       (halved && whole->shape[1] % 2 != 0)) {
-    Fail(ErrorKind::kUnsupported, "",
-         "tensor {} has shape {}, and its layer is not laid out as gate_up_proj [E, 2I, H] and "
-         "down_proj [E, H, I], so it cannot be split; describe it with tensorhaul.views",
-         Quoted(whole->name), FormatDims(whole->shape));
+    FailToSplit(*whole);
   }
   if (*name.number >= whole->shape[0]) return std::nullopt;
   LogicalTensor tensor = Indexed(*whole, 0, *name.number);
@@ -211,6 +221,22 @@ bool Experts::IsTransposed(std::string_view layer) const {
   return gate_up != nullptr && fused[kDown][kWeight] != nullptr && gate_up->role != Role::kCodes &&
          fused[kGateUp][kBias] == nullptr && gate_up->scheme != "mxfp4" &&
          FitsLayout(*gate_up, *fused[kDown][kWeight], 2, 1);
+}
+
+Splittable Experts::JudgePairs() const {
+  Splittable verdicts;
+  for (const auto& [prefix, layer] : layers_) {
+    const LogicalTensor* gate_up = layer.fused[kGateUp][kWeight];
+    const LogicalTensor* down = layer.fused[kDown][kWeight];
+    if (gate_up == nullptr || down == nullptr || gate_up->role == Role::kCodes) continue;
+    for (const auto& kinds : layer.fused) {
+      for (const LogicalTensor* tensor : kinds) {
+        if (tensor != nullptr)
+          verdicts[tensor->stored[0].get()] = FitsLayout(*gate_up, *down, 1, 2);
+      }
+    }
+  }
+  return verdicts;
 }
 
 std::vector<ExpertName> Experts::FusedNames() const {
@@ -246,29 +272,46 @@ std::vector<ExpertName> Experts::SplitNames() const {
   return names;
 }
 
-bool RegroupExperts(std::vector<LogicalTensor>& tensors, bool fuse, std::string_view model_type,
-                    const std::string& path) {
+void RegroupExperts(std::vector<LogicalTensor>& tensors, bool fuse, const Splittable& earlier,
+                    const formats::Catalog& catalog, std::vector<std::string>& warnings) {
+  const std::string_view model_type = catalog.config["model_type"].AsString().value_or("");
   std::vector<LogicalTensor> result;
   std::unordered_set<const LogicalTensor*> used;
+  std::vector<std::string> assumed;
   try {
     Experts experts(tensors, {});
+    Splittable verdicts = experts.JudgePairs();
+    verdicts.insert(earlier.begin(), earlier.end());
     for (const ExpertName& name : fuse ? experts.FusedNames() : experts.SplitNames()) {
       std::optional<Experts::Made> made = experts.Make(name);
       if (!made) continue;
+      if (const LogicalTensor& whole = *made->from[0]; !fuse && !used.contains(&whole)) {
+        const std::optional<bool> fits = Verdict(whole, verdicts);
+        if (!fits.value_or(true)) FailToSplit(whole);
+        if (!fits && name.kind == kWeight) assumed.push_back(whole.name);
+      }
       used.insert(made->from.begin(), made->from.end());
       result.emplace_back(std::move(made->tensor)).name =
           name.Spell(std::ranges::count(kNumberedModels, model_type) > 0 ||
                      name.layer.ends_with("block_sparse_moe.experts."));
     }
   } catch (const Error& error) {
-    throw Error(error.kind(), path, error.what());
+    throw Error(error.kind(), catalog.path, error.what());
   }
   for (LogicalTensor& tensor : tensors) {
     if (!used.contains(&tensor)) result.push_back(std::move(tensor));
   }
   tensors = std::move(result);
-  return std::ranges::any_of(
-      tensors, [](const auto& tensor) { return ExpertName::Parse(tensor.name).has_value(); });
+  if (!assumed.empty()) {
+    warnings.push_back(fmt::format(
+        "{}: no pair of gate_up_proj and down_proj shows how these are laid out, so they are "
+        "taken to be [experts, outputs, inputs]: {}",
+        Printable(catalog.path), QuotedList(assumed)));
+  }
+  const auto is_expert = [](const auto& t) { return ExpertName::Parse(t.name).has_value(); };
+  if (std::ranges::none_of(tensors, is_expert)) {
+    warnings.push_back(Printable(catalog.path) + ": no tensor is named as an expert's weight is");
+  }
 }
 
 }  // namespace tensorhaul::views

@@ -33,6 +33,9 @@ struct ExpertName {
   std::string Spell(bool numbered = false) const;
 };
 
+// Whether a fused tensor, known by its first stored tensor, has the layout that can be split.
+using Splittable = std::unordered_map<const formats::StoredTensor*, bool>;
+
 // Makes the experts of some tensors in either form. Errors have no path.
 class Experts {
  public:
@@ -50,6 +53,9 @@ class Experts {
 
   // Whether the layer's fused weights are [E, H, 2I] and [E, I, H], gate first.
   bool IsTransposed(std::string_view layer) const;
+
+  // Only the shapes of a layer's two weights together tell, so lone ones are left out.
+  Splittable JudgePairs() const;
 
   // All tensors in that form which can be made from those in the other.
   std::vector<ExpertName> FusedNames() const;
@@ -78,9 +84,9 @@ class Experts {
   std::map<std::string_view, Layer> layers_;
 };
 
-// Replaces the experts among `tensors` by their other form. False if there are no experts at all.
-// `model_type` is the config's, and decides what split projections are called.
-bool RegroupExperts(std::vector<LogicalTensor>& tensors, bool fuse, std::string_view model_type,
-                    const std::string& path);
+// Replaces the experts among `tensors` by their other form. `earlier` was judged when there may
+// have been more of them. The catalog's config decides what split projections are called.
+void RegroupExperts(std::vector<LogicalTensor>& tensors, bool fuse, const Splittable& earlier,
+                    const formats::Catalog& catalog, std::vector<std::string>& warnings);
 
 }  // namespace tensorhaul::views

@@ -6,7 +6,7 @@ import os
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 import tensorhaul
 from support import assert_same_tensors, cli, peak_memory, read_folder, write_folder
@@ -102,6 +102,45 @@ def test_scales_and_module_lists_follow_a_rename(source, out, case, plain):
         read_folder(out), expected | {"net.gate.weight": plain["model.gate.weight"]}
     )
     assert config_of(out)["quantization_config"]["modules_to_not_convert"] == ["net.gate", "gate"]
+
+
+@pytest.mark.parametrize(
+    ("rule", "before", "after"),
+    [
+        ("*=net.*", ["mlp.gate", "Embedding", "a"], ["mlp.gate", "Embedding", "net.a"]),
+        ("*.gate.weight=*.router.weight", ["a.mlp.gate$"], ["a.mlp.router$"]),
+        ("a.mlp.gate.*=a.router.*", ["mlp.gate"], ["mlp.gate", "a.router"]),
+        ("a.*=c.*", ["a.*.gate", "re:a.*"], ["c.*.gate", "re:a.*"]),
+    ],
+)
+def test_a_renamed_module_stays_listed(tmp_path, out, rule, before, after):
+    saved = {f"{layer}.mlp.gate.weight": torch.ones(2, 3) for layer in "ab"}
+    config = {"quantization_config": fp8_config((4, 4), modules_to_not_convert=before)}
+    done = cli(
+        "convert", write_folder(tmp_path / "in", saved, config=config), out, "--rename", rule
+    )
+    assert config_of(out)["quantization_config"]["modules_to_not_convert"] == after
+    assert ("regular expressions" in done.stderr) == ("re:a.*" in before)
+
+
+def test_modules_in_side_files_and_metadata_follow_a_rename(tmp_path, out):
+    def side_file(prefix):
+        layers = {f"{prefix}.m": {"quant_algo": "FP8"}}
+        listed = {"exclude_modules": [f"{prefix}.head"], "quantized_layers": layers}
+        return {"quantization": {"quant_algo": "FP8", **listed}}
+
+    codes = torch.ones(2, 3).to(torch.float8_e4m3fn)
+    saved = {"a.m.weight": codes, "a.m.weight_scale": torch.ones(())}
+    source = write_folder(tmp_path / "in", saved, config={"model_type": "llama"})
+    (source / "hf_quant_config.json").write_text(json.dumps(side_file("a")))
+    tensorhaul.convert(source, out, rename="a.*=b.*")
+    assert json.loads((out / "hf_quant_config.json").read_text()) == side_file("b")
+
+    layers = {"layers": {"a.m": {"format": "float8_e4m3fn"}}}
+    save_file(saved, tmp_path / "a.safetensors", {"_quantization_metadata": json.dumps(layers)})
+    tensorhaul.convert(tmp_path / "a.safetensors", tmp_path / "b.safetensors", rename="a.*=b.*")
+    metadata = tensorhaul.open(tmp_path / "b.safetensors").metadata
+    assert list(json.loads(metadata["_quantization_metadata"])["layers"]) == ["b.m"]
 
 
 def test_mxfp4_is_renamed_by_its_logical_name(tmp_path, out):

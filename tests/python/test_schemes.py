@@ -97,6 +97,35 @@ def test_gptq_overrides_for_single_modules(tmp_path):
     assert_same_tensors(loaded, {"a.weight": a.values, "b.weight": b.values})
 
 
+def test_a_pattern_that_cannot_be_read_does_not_lose_to_another(tmp_path):
+    def group(size, pattern):
+        return {"targets": [pattern], "weights": {"num_bits": 8, "group_size": size}}
+
+    tensors = {
+        "q_proj.weight": torch.ones(2, 192, dtype=torch.int8),
+        "q_proj.weight_scale": torch.ones(2, 2),
+    }
+    groups = {"a": group(128, "re:.*(q|k)_proj$"), "b": group(96, "re:.*proj$")}
+    config = {"quant_method": "compressed-tensors", "config_groups": groups}
+    with pytest.raises(tensorhaul.Error, match="fits several of the config_groups"):
+        tensorhaul.open(write(tmp_path, tensors, config))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "scales", "config"),
+    [
+        (torch.int8, [], {"quant_method": "fp8"}),
+        (torch.uint8, [], {"quant_method": "modelopt", "quant_algo": "NVFP4"}),
+        (torch.float8_e4m3fn, ["_weight_scale"], None),
+    ],
+)
+def test_the_codes_of_stacked_experts_do_not_pass_for_values(tmp_path, dtype, scales, config):
+    name = "mlp.experts.gate_up_proj"
+    tensors = {name: torch.ones(2, 4, 32).to(dtype)} | {name + s: torch.ones(()) for s in scales}
+    with pytest.raises(tensorhaul.Error, match=f"'{name}' .* scale"):
+        tensorhaul.open(write(tmp_path, tensors, config))
+
+
 def test_an_unused_group_index_means_the_natural_order(tmp_path):
     case = ct_packed((8, 96))
     case.tensors["m.weight_g_idx"] = torch.full((96,), -1, dtype=torch.int32)

@@ -130,6 +130,28 @@ def test_transposed_experts_are_told_by_the_pair_even_if_square(tmp_path):
     assert_same_tensors(target, fused)
     with pytest.raises(tensorhaul.UnsupportedError, match="cannot be split"):
         tensorhaul.load_into(zeros_like(split), folder)
+    for kept in "*gate_up_proj", "*down_proj":
+        with pytest.raises(tensorhaul.UnsupportedError, match="cannot be split"):
+            tensorhaul.convert(folder, tmp_path / "out", include=kept, experts="split")
+
+
+def test_a_fused_tensor_is_split_with_a_warning_if_its_partner_was_never_there(tmp_path):
+    split = split_experts(2, 3, 4)
+    fused, down = fuse(split), "mlp.experts.down_proj"
+    for name, saved, warns in ("pair", fused, False), ("lone", {down: fused[down]}, True):
+        source, out = write_folder(tmp_path / name, saved), tmp_path / f"{name}-out"
+        done = cli("convert", source, out, "--include", down, "--experts", "split")
+        assert ("are laid out" in done.stderr) == warns
+        assert_same_tensors(read_folder(out), {k: v for k, v in split.items() if "down" in k})
+
+
+def test_experts_whose_scales_differ_in_rank_are_not_fused(tmp_path):
+    saved = {}
+    for number, scale in enumerate([torch.ones(1, 1), torch.ones(())]):
+        name = f"experts.{number}.down_proj.weight"
+        saved |= {name: torch.ones(128, 128).to(torch.float8_e4m3fn), f"{name}_scale_inv": scale}
+    with pytest.raises(tensorhaul.UnsupportedError, match="not all of its parts"):
+        tensorhaul.convert(write_folder(tmp_path / "in", saved), tmp_path / "out", experts="fused")
 
 
 @pytest.mark.parametrize("family", ["Mixtral", "Qwen3Moe"])
