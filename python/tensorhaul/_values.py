@@ -60,7 +60,7 @@ class _Builder:
         self._enclosing.append(made)
         items = []
         for item in node.items:
-            items.append(self.build(item))
+            items.append(self.build(item) if type(item) is tuple else item)
         attributes = _pairs([self.build(item) for item in node.attributes])
         self._enclosing.pop()
         if attributes and hasattr(made, "__dict__"):

@@ -47,7 +47,7 @@ Decoder::Decoder(const Description& weight, const Box& box, DType dtype, const T
     : weight_(weight),
       dtype_(dtype),
       fetched_(FetchedBox(weight, box)),
-      scales_(weight, fetched_, dtype, context),
+      scales_(weight, fetched_, dtype, {context.worker, context.audit}),
       codes_(weight.codes, weight.shape, fetched_, context),
       expands_e4m3_(CanExpandE4m3(weight, dtype)),
       looks_up_nibbles_(CanLookUpNibbles(weight, dtype)) {

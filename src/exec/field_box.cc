@@ -56,9 +56,13 @@ FieldBox::FieldBox(const quant::Fields& fields, const Dims& grid, const Box& box
   }
   const int64_t bytes = ElementCount(stored.shape) * ElementSize(tensor.dtype);
   std::byte* const data = context.worker.codes.Get(bytes + 8);
+  if (fields.table != nullptr) table_ = quant::MakeFloatPlanes(*fields.table);
+  if (fields.packing == Packing::kElements && context.windows != nullptr) {
+    data_ = FindWhole(plan::PlanStoredBox(tensor, stored, tensor.dtype, data), context);
+    if (data_ != nullptr) return;
+  }
   ReadStoredBox(tensor, stored, tensor.dtype, data, context);
   data_ = data;
-  if (fields.table != nullptr) table_ = quant::MakeFloatPlanes(*fields.table);
   if (fields.high_nibble_first) {
     constexpr uint64_t kLow = 0x0F0F0F0F0F0F0F0F;
     ChangeWords<uint64_t>(data, bytes,

@@ -77,41 +77,33 @@ class Tasks {
   std::vector<Start> starts_;
 };
 
-// Where the bytes that a plan would copy already lie in order, or null.
-const std::byte* FindInMemory(const plan::Plan& plan) {
-  if (plan.size() != 1 || plan[0].chunk == nullptr) return nullptr;
-  const plan::Block& block = plan[0];
-  const std::byte* const memory = block.chunk->source->memory();
-  const bool unchanged = block.dtype == block.destination_dtype && !block.chunk->fixups.any() &&
-                         block.strides == Dims{1} && block.destination_strides == Dims{1};
-  return memory != nullptr && unchanged ? memory + block.offset : nullptr;
-}
-
 }  // namespace
 
-void RunPlan(plan::Plan plan, bool check_records, const JobOptions& options) {
+void RunPlan(plan::Plan plan, PlanOptions how, const JobOptions& options) {
   plan::SortByPosition(plan);
   int64_t total = 0;
   for (const plan::Block& block : plan) total += block.destination_bytes();
   Job job(options, total);
-  Audit audit(check_records);
+  Audit audit(how.check_records);
   audit.Expect(plan);
 
   const Tasks tasks(plan, TaskBytes(total, job.threads()));
   const bool stream = total >= kStreamingBytes;
-  const auto run = [&](int64_t task, Worker& worker) {
-    tasks.ForEachBlock(task, [&](const plan::Block& block, int64_t first, int64_t end) {
-      RunTiles(block, first, end, {worker, audit, stream});
-      job.AddProgress(block.destination_bytes() / block.TileCount() * (end - first));
-    });
-    if (stream) kernels::BestKernels().fence();
-  };
   const auto extents_of = [&](int64_t task) {
     plan::Extents extents;
     tasks.ForEachBlock(task, [&](const plan::Block& block, int64_t first, int64_t end) {
       plan::AddExtents(extents, block, first, end);
     });
     return extents;
+  };
+  const bool maps = job.slab_budget() >= Windows::kMemory;
+  const auto run = [&](int64_t task, Worker& worker) {
+    Windows windows(maps ? extents_of(task) : plan::Extents());
+    tasks.ForEachBlock(task, [&](const plan::Block& block, int64_t first, int64_t end) {
+      RunTiles(block, first, end, {worker, audit, stream, how.fresh_memory, &windows});
+      job.AddProgress(block.destination_bytes() / block.TileCount() * (end - first));
+    });
+    if (stream) kernels::BestKernels().fence();
   };
   job.ParallelFor(tasks.count(), run,
                   total < kPrefetchBytes
@@ -125,9 +117,9 @@ std::span<const std::byte> ReadBox(const views::LogicalTensor& tensor, const Box
   plan::Plan plan;
   plan::AddRead(plan, tensor, plan::SelectBox(box), {buffer, dtype, box.shape});
   const size_t bytes = ElementCount(box.shape) * ElementSize(dtype);
-  if (const std::byte* found = FindInMemory(plan)) return {found, bytes};
-  for (const plan::Block& block : plan)
-    RunTiles(block, 0, block.TileCount(), {worker, audit, false});
+  const TileContext context{worker, audit};
+  if (const std::byte* found = FindWhole(plan, context)) return {found, bytes};
+  for (const plan::Block& block : plan) RunTiles(block, 0, block.TileCount(), context);
   return {buffer, bytes};
 }
 

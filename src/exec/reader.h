@@ -8,8 +8,13 @@
 
 namespace tensorhaul::exec {
 
+struct PlanOptions {
+  bool check_records = false;
+  bool fresh_memory = false;  // Nobody has touched the destinations yet.
+};
+
 // Runs a plan on all of the job's threads, counts its progress, and audits what it read.
-void RunPlan(plan::Plan plan, bool check_records, const JobOptions& options);
+void RunPlan(plan::Plan plan, PlanOptions how, const JobOptions& options);
 
 // The row-major bytes of a box of `tensor` as `dtype`, read on this thread into `buffer`, or found
 // where they already lie in memory. The audit must expect the tensor.

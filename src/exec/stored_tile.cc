@@ -28,6 +28,20 @@ void Fetch(const plan::Block& block, const Dims& shape, int64_t offset, std::byt
   } while (Advance(index, shape));
 }
 
+// Where a tile's first value already lies, in memory or in a window; else null.
+const std::byte* FindInPlace(const plan::Block& block, const Dims& shape, int64_t offset,
+                             const TileContext& context) {
+  const io::Source* const source = block.chunk->source.get();
+  if (source->memory() != nullptr) return source->memory() + offset;
+  if (context.windows == nullptr) return nullptr;
+  const int64_t bytes = StridedExtent(shape, block.strides) * ElementSize(block.dtype);
+  const std::byte* const found = context.windows->Find({source, offset, bytes});
+  if (found != nullptr && block.read_axis == 0) {
+    context.audit.Saw(*block.chunk, offset, {found, static_cast<size_t>(bytes)});
+  }
+  return found;
+}
+
 Values Gather(const Values& values, const Dims& shape, DType dtype, formats::Fixups fixups,
               Scratch& scratch) {
   const int64_t count = ElementCount(shape);
@@ -85,17 +99,17 @@ void RunStoredTile(const plan::Block& block, const Box& tile, const TileContext&
   const int64_t offset = block.offset + (Dot(tile.origin, block.strides) * width);
   std::byte* const out = block.destination + (Dot(tile.origin, block.destination_strides) *
                                               ElementSize(block.destination_dtype));
-  if (const std::byte* memory = block.chunk->source->memory()) {
-    Deliver(block, tile.shape, {memory + offset, block.strides}, out, context);
+  if (const std::byte* memory = FindInPlace(block, tile.shape, offset, context)) {
+    Deliver(block, tile.shape, {memory, block.strides}, out, context);
     return;
   }
   const Dims piece = Tail(tile.shape, block.read_axis);
   const Dims piece_strides = Tail(block.strides, block.read_axis);
   const int64_t extent = StridedExtent(piece, piece_strides);
   // The kernel's copy reads each destination line before it writes it, so a large job is faster
-  // through a cached buffer and streaming stores.
-  if (!context.stream && block.dtype == block.destination_dtype && !block.chunk->fixups.any() &&
-      IsRowMajor(piece, piece_strides) &&
+  // through a cached buffer and streaming stores. But a new page is in the cache from its zeroing.
+  if ((!context.stream || context.fresh_memory) && block.dtype == block.destination_dtype &&
+      !block.chunk->fixups.any() && IsRowMajor(piece, piece_strides) &&
       IsRowMajor(piece, Tail(block.destination_strides, block.read_axis))) {
     Fetch(block, tile.shape, offset, out, block.destination_strides, extent, context.audit);
     return;
@@ -111,11 +125,20 @@ void RunStoredTile(const plan::Block& block, const Box& tile, const TileContext&
   Deliver(block, tile.shape, {buffer, std::move(strides)}, out, context);
 }
 
+const std::byte* FindWhole(const plan::Plan& plan, const TileContext& context) {
+  if (plan.size() != 1 || plan[0].chunk == nullptr) return nullptr;
+  const plan::Block& block = plan[0];
+  const bool unchanged = block.dtype == block.destination_dtype && !block.chunk->fixups.any() &&
+                         block.strides == Dims{1} && block.destination_strides == Dims{1};
+  return unchanged ? FindInPlace(block, block.shape, block.offset, context) : nullptr;
+}
+
 void ReadStoredBox(const formats::StoredTensor& tensor, const Box& box, DType dtype, void* out,
                    const TileContext& context) {
   for (const plan::Block& block : plan::PlanStoredBox(tensor, box, dtype, out)) {
     for (int64_t i = 0, count = block.TileCount(); i < count; ++i) {
-      RunStoredTile(block, block.Tile(i), {context.worker, context.audit, false});
+      RunStoredTile(block, block.Tile(i),
+                    {.worker = context.worker, .audit = context.audit, .windows = context.windows});
     }
   }
 }

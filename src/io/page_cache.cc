@@ -17,8 +17,6 @@
 namespace tensorhaul::io {
 namespace {
 
-constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, which older C libraries do not name.
-
 int64_t RoundDown(int64_t offset) { return offset - (offset % kHugePage); }
 int64_t RoundUp(int64_t offset) { return RoundDown(offset + kHugePage - 1); }
 
@@ -38,14 +36,6 @@ bool KernelReadsHugePages() {
   return std::pair(major, minor) >= std::pair<int64_t, int64_t>(5, 18);
 }
 
-// Mappings are slow on network mounts.
-bool ReadsHugePages(int fd) {
-  static const bool kernel_can = KernelReadsHugePages();
-  struct statfs status{};
-  return kernel_can && fstatfs(fd, &status) == 0 &&
-         (status.f_type == EXT4_SUPER_MAGIC || status.f_type == XFS_SUPER_MAGIC);
-}
-
 // One request to the disk and one entry in the page cache, in place of 512: as fast as O_DIRECT,
 // and the other ranks and the next run find the bytes in memory. The mapping is never touched, so
 // a truncated file cannot raise SIGBUS.
@@ -54,7 +44,7 @@ bool ReadHugePage(int fd, int64_t offset, bool and_the_next) {
   if (window == MAP_FAILED) return false;
   const bool done = madvise(window, kHugePage, MADV_HUGEPAGE) == 0 &&
                     (and_the_next || madvise(window, kHugePage, MADV_RANDOM) == 0) &&
-                    madvise(window, kHugePage, kPopulateRead) == 0;
+                    Populate({static_cast<std::byte*>(window), kHugePage});
   munmap(window, kHugePage);
   return done;
 }
@@ -69,6 +59,18 @@ void StartReading(int fd, int64_t start, int64_t end) {
 
 }  // namespace
 
+bool HasHugePages(int fd) {
+  static const bool kernel_can = KernelReadsHugePages();
+  struct statfs status{};
+  return kernel_can && fstatfs(fd, &status) == 0 &&
+         (status.f_type == EXT4_SUPER_MAGIC || status.f_type == XFS_SUPER_MAGIC);
+}
+
+bool Populate(std::span<std::byte> mapped) {
+  constexpr int kPopulateRead = 22;  // MADV_POPULATE_READ, which older C libraries do not name.
+  return madvise(mapped.data(), mapped.size(), kPopulateRead) == 0;
+}
+
 bool ReadWaits(int fd, int64_t offset) {
   const int64_t before = Sleeps();
   char byte = 0;
@@ -79,7 +81,7 @@ void FillPageCache(int fd, int64_t file_size, int64_t offset, int64_t length, bo
   const int64_t end = offset + length;
   int64_t page = generous ? RoundDown(offset) : RoundUp(offset);
   const int64_t last = std::min(generous ? RoundUp(end) : RoundDown(end), RoundDown(file_size));
-  if (page < last && ReadsHugePages(fd)) {
+  if (page < last && HasHugePages(fd)) {
     StartReading(fd, offset, page);
     while (page < last && ReadHugePage(fd, page, generous)) page += kHugePage;
     offset = std::max(offset, page);

@@ -1,8 +1,16 @@
 #pragma once
 
+#include <cstddef>
 #include <cstdint>
+#include <span>
 
 namespace tensorhaul::io {
+
+// Whether the file is local, and the kernel can cache it in huge pages.
+bool HasHugePages(int fd);
+
+// Brings mapped pages in without touching them, so that a failure is false and not SIGBUS.
+bool Populate(std::span<std::byte> mapped);
 
 // Reads one byte, and tells whether the thread had to sleep for it. Unlike mincore and RWF_NOWAIT,
 // this works on every file system and for files of other users.

@@ -52,6 +52,11 @@ class FileSource final : public Source {
     if (error != 0) FailSystem(name_, "read", error);
   }
 
+  std::unique_ptr<Window> Map(int64_t offset, int64_t length) const override {
+    Descriptor reopened;
+    return Window::Open(Borrow(reopened), offset, length);
+  }
+
   bool IsCold(int64_t offset) const override {
     Descriptor reopened;
     return ReadWaits(Borrow(reopened), offset);

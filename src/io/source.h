@@ -7,6 +7,8 @@
 #include <span>
 #include <string>
 
+#include "io/window.h"
+
 namespace tensorhaul::io {
 
 // Bytes that can be read at any offset, by any number of threads at once.
@@ -23,6 +25,11 @@ class Source {
 
   // The bytes themselves if they lie in memory, else null.
   virtual const std::byte* memory() const { return nullptr; }
+
+  // A range in place, if that is faster than ReadAt; else null.
+  virtual std::unique_ptr<Window> Map(int64_t /*offset*/, int64_t /*length*/) const {
+    return nullptr;
+  }
 
   // Throws if the bytes may have changed since the source was opened.
   virtual void CheckUnchanged() const {}

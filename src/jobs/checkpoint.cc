@@ -132,7 +132,8 @@ void Checkpoint::Read(std::span<const ReadRequest> requests, const JobOptions& j
     if (request.fresh_memory)
       AdviseHugePages(out.data, ElementCount(out.shape) * ElementSize(out.dtype));
   }
-  exec::RunPlan(std::move(plan), state_->source->verify, job);
+  const bool fresh = std::ranges::all_of(requests, &ReadRequest::fresh_memory);
+  exec::RunPlan(std::move(plan), {state_->source->verify, fresh}, job);
 }
 
 Tensor Checkpoint::Load(std::string_view name, std::optional<DType> dtype,
@@ -143,7 +144,7 @@ Tensor Checkpoint::Load(std::string_view name, std::optional<DType> dtype,
     throw Error(ErrorKind::kInvalidArgument, path().string(), *problem);
   }
   Tensor tensor(dtype.value_or(info.dtype), selection ? SelectedShape(*selection) : info.shape);
-  const ReadRequest request{info.name, tensor.view(), selection};
+  const ReadRequest request{info.name, tensor.view(), selection, true};
   Read({&request, 1}, job);
   return tensor;
 }

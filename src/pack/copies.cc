@@ -51,7 +51,7 @@ void Copies::Run(const JobOptions& options) {
     kernels.fence();
     job.AddProgress(done);
   });
-  if (!plan_.empty()) exec::RunPlan(std::move(plan_), false, options);
+  if (!plan_.empty()) exec::RunPlan(std::move(plan_), {}, options);
 }
 
 }  // namespace tensorhaul::pack

@@ -168,6 +168,16 @@ def test_an_unknown_scheme_is_refused_by_name_but_can_be_listed_and_copied(tmp_p
         tensorhaul.open(tmp_path / "out.safetensors")
 
 
+def test_a_weight_that_is_large_enough_to_be_mapped(tmp_path):
+    case = block_fp8((3001, 9001))
+    save_file(case.tensors, path := tmp_path / "m.safetensors")
+    lazy = tensorhaul.open(path, threads=1)[case.name]
+    wanted = case.values.bfloat16()
+    assert_same_bits(lazy.read("bf16"), wanted)
+    assert_same_bits(lazy.read("bf16", [[(0, 3001)], [(130, 4444)]]), wanted[:, 130:4444])
+    assert_same_bits(lazy.read(out=torch.empty(9001, 3001, dtype=torch.bfloat16).T), wanted)
+
+
 @pytest.mark.parametrize("make", [lambda: block_fp8((2048, 1024)), lambda: mxfp4((8, 512, 1024))])
 def test_a_rank_reads_only_its_own_bytes(make, tmp_path):
     case = make()

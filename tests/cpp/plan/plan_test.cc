@@ -72,7 +72,7 @@ class Planning : public ::testing::Test {
     Tensor out(Below(2) == 0 ? DType::kI32 : DType::kI64, SelectedShape(selection));
     Plan plan;
     AddRead(plan, tensor, selection, out.view());
-    exec::RunPlan(std::move(plan), true, {});
+    exec::RunPlan(std::move(plan), {.check_records = true}, {});
     const Dims strides = RowMajorStrides(tensor.shape);
     Dims index(selection.size(), 0);
     for (int64_t i = 0; i < ElementCount(out.shape()); ++i, Advance(index, out.shape())) {
