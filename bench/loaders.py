@@ -47,6 +47,12 @@ def by_tensorhaul(wish: Wish) -> Tensors:
     return {name: lazy.read(shard=shard) for name, lazy in checkpoint.items()}
 
 
+def by_tensorhaul_without_a_lease(wish: Wish) -> Tensors:
+    """A file that is open for writing cannot be leased, so it is not mapped."""
+    with wish.path.open("r+b"):
+        return by_tensorhaul(wish)
+
+
 def by_safetensors(wish: Wish, backend: str) -> Tensors:
     from safetensors import safe_open
 
@@ -114,6 +120,7 @@ class Contestant:
 
 
 OURS = Contestant("tensorhaul", by_tensorhaul)
+OURS_BY_PREAD = Contestant("tensorhaul, pread only", by_tensorhaul_without_a_lease)
 PEERS = [
     *(Contestant("safetensors", by_safetensors, {"backend": b}) for b in ("mmap", "pread")),
     *(Contestant("ztensor", by_ztensor, {"prefetch": p}) for p in (False, True)),

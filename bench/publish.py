@@ -42,7 +42,7 @@ def draw_chart(rows: Sequence[Row]) -> None:
         axes.set_visible(False)
     for axes, (work, times) in zip(grid.flat, panels.items(), strict=False):
         names = sorted(times, key=times.__getitem__, reverse=True)
-        colours = ["#0b62c4" if name == "tensorhaul" else "#aab2bb" for name in names]
+        colours = ["#0b62c4" if name.startswith("tensorhaul") else "#aab2bb" for name in names]
         bars = axes.barh(names, [times[name] for name in names], color=colours)
         axes.bar_label(bars, fmt="{:,.0f} ms", padding=3)
         axes.set(visible=True, xticks=[], xlim=(0, 1.25 * max(times.values())))

@@ -17,7 +17,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 from harness import THREADS, Row, best_seconds, check_equal, evict, is_wanted, versus
-from loaders import OURS, PEERS, Contestant, Wish, write_for_tensorizer
+from loaders import OURS, OURS_BY_PREAD, PEERS, Contestant, Wish, write_for_tensorizer
 
 DISK = "the disk's direct reads"
 
@@ -45,7 +45,7 @@ CASES = [
 
 def time_loader(contestant: Contestant, case: Case, path: Path) -> float:
     os.environ.update(contestant.environment)
-    if contestant != OURS:
+    if contestant in PEERS:
         os.environ["THP_MEM_ALLOC_ENABLE"] = "1"  # torch then asks for huge pages, as we do.
     torch.set_num_threads(THREADS)
     targets = (
@@ -91,7 +91,7 @@ def in_new_process(work: Callable[[], float]) -> float:
 
 
 def compare(case: Case, path: Path) -> list[Row]:
-    timers = [(c.name, partial(time_loader, c, case, path)) for c in [OURS, *PEERS]]
+    timers = [(c.name, partial(time_loader, c, case, path)) for c in [OURS, OURS_BY_PREAD, *PEERS]]
     if case.cold:
         timers.insert(1, (DISK, partial(time_disk, path)))
     times: dict[str, float] = {}

@@ -62,6 +62,8 @@ bool Window::Map(int64_t offset, int64_t length) {
   return IsInHugePage(pages(middle, middle + kSample)) && Populate(pages(lead, lead + length));
 }
 
+bool Window::IsWantedBack() const { return fcntl(leased_.get(), F_GETLEASE) != F_RDLCK; }
+
 Window::~Window() {
   if (!mapping_.empty()) munmap(mapping_.data(), mapping_.size());
   // Closing is not enough if the process has forked meanwhile.

@@ -25,6 +25,9 @@ class Window {
   // The byte at the offset that was asked for.
   const std::byte* data() const { return data_; }
 
+  // Whether someone waits for the lease, or has waited so long that the kernel took it away.
+  bool IsWantedBack() const;
+
  private:
   Window() = default;
   bool Lease(int fd);

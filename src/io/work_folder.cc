@@ -112,6 +112,9 @@ struct Fates {
       keep.push_back(entry.string());
     } else if (!IsRealFolder(old_folder / entry)) {
       outdated.push_back(entry.string());
+    } else if (IsMountPoint(old_folder / entry)) {
+      Fail(ErrorKind::kExists, (old_folder / entry).string(),
+           "this mount point is in the way of the output's own entry");
     } else if (IsRealFolder(new_folder / entry)) {
       for (const auto& name : ListFolder(old_folder / entry))
         Decide(old_folder, new_folder, entry / name);

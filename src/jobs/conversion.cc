@@ -215,7 +215,7 @@ void Conversion::RenameModules(Contents& contents, quant::Config& config) {
   const auto comfy = contents.metadata.find(quant::kComfyMetadataKey);
   if (config.json.is_null() && comfy == contents.metadata.end()) return;
   quant::ModuleRenamer& modules = module_renamer_.emplace(
-      catalog.tensors,
+      catalog.tensors, source_.quantization.weights,
       [this](const std::string& name) { return renamer_.Apply(Unselected(name)); });
   modules.Apply(config.json);
   if (Json* own = quant::FindInModelConfig(contents.config)) modules.Apply(*own);
@@ -231,16 +231,27 @@ void Conversion::RenameModules(Contents& contents, quant::Config& config) {
   }
 }
 
+bool Conversion::AddRenamedConfig(Contents& contents, const std::string& name) {
+  if (!module_renamer_) return false;
+  try {
+    Json config = formats::hf::ReadJsonFile(source_.catalog.folder / name);
+    module_renamer_->Apply(config);
+    contents.edited_side_files[name] = std::move(config);
+    return true;
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kCorrupt) throw;
+    warnings_.push_back(std::string(error.what()) + "; it is copied as it is");
+    return false;
+  }
+}
+
 void Conversion::AddSideFiles(Contents& contents) {
   const formats::Catalog& catalog = source_.catalog;
   if (catalog.folder.empty()) return;
   formats::hf::SideFiles side = formats::hf::ListSideFiles(catalog.folder);
-  for (const std::string& name : side.copied) {
-    if (!module_renamer_ || !quant::IsConfigFileName(name)) continue;
-    module_renamer_->Apply(contents.edited_side_files[name] =
-                               formats::hf::ReadJsonFile(catalog.folder / name));
-  }
-  if (dequantize_ || module_renamer_) std::erase_if(side.copied, quant::IsConfigFileName);
+  std::erase_if(side.copied, [&](const std::string& name) {
+    return quant::IsConfigFileName(name) && (dequantize_ || AddRenamedConfig(contents, name));
+  });
   // Mistral's own config.
   if (dequantize_ && std::erase(side.copied, "params.json") > 0) {
     contents.edited_side_files["params.json"] =

@@ -43,6 +43,8 @@ class Conversion {
   void AddTensors(Contents& contents);
   void AddConfig(Contents& contents, bool with_config);
   void RenameModules(Contents& contents, quant::Config& config);
+  // False if this side file is to be copied instead.
+  bool AddRenamedConfig(Contents& contents, const std::string& name);
   void AddSideFiles(Contents& contents);
   void AddTree(Contents& contents);
   std::string Unselected(const std::string& name) const;

@@ -8,6 +8,7 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "exec/fp8_producer.h"
+#include "quant/skip_list.h"
 
 namespace tensorhaul::jobs {
 namespace {
@@ -61,25 +62,13 @@ bool IsRagged(const Dims& shape) {
   });
 }
 
-std::string Reversed(std::string_view text) { return {text.rbegin(), text.rend()}; }
-
-// transformers takes an entry as a pattern for the start of a name, and as a plain ending, so
-// "mlp.gate" would also skip "mlp.gate_proj". Only such entries are anchored, since other loaders
-// compare whole names.
 std::vector<std::string> ListModules(const std::set<std::string>& left,
                                      const std::set<std::string>& quantized) {
-  std::set<std::string> backwards;
-  for (const std::string& module : quantized) backwards.insert(Reversed(module));
-  const auto any_starts_with = [](const std::set<std::string>& names, const std::string& start) {
-    const auto next = names.lower_bound(start);
-    return next != names.end() && next->starts_with(start);
-  };
+  quant::SkipListSpeller speller;
+  for (const std::string& module : quantized) speller.AddQuantized(module);
   std::vector<std::string> entries;
-  for (const std::string& module : left) {
-    const bool too_wide =
-        any_starts_with(quantized, module) || any_starts_with(backwards, Reversed(module));
-    entries.push_back(too_wide ? module + "$" : module);
-  }
+  entries.reserve(left.size());
+  for (const std::string& module : left) entries.push_back(speller.EntryFor(module));
   std::ranges::sort(entries, NaturalLess);
   return entries;
 }

@@ -47,8 +47,14 @@ std::string FollowRename(const Weight& weight, const formats::StoredTensor& stor
        Quoted(weight.name), Quoted(new_name), Quoted(stored.name));
 }
 
-ModuleRenamer::ModuleRenamer(std::span<const formats::StoredPtr> tensors, Rename rename)
+ModuleRenamer::ModuleRenamer(std::span<const formats::StoredPtr> tensors,
+                             std::span<const Weight> quantized, Rename rename)
     : rename_(std::move(rename)) {
+  for (const Weight& weight : quantized) {
+    if (const auto module = WithoutSuffix(weight.name, ".weight")) {
+      speller_.AddQuantized(Renamed(*module));
+    }
+  }
   for (const formats::StoredPtr& tensor : tensors) {
     const auto module = WithoutSuffix(tensor->name, ".weight");
     if (!module) continue;
@@ -56,7 +62,9 @@ ModuleRenamer::ModuleRenamer(std::span<const formats::StoredPtr> tensors, Rename
     for (size_t dot = 0; dot < module->size(); ++dot) {
       if ((*module)[dot] != '.') continue;
       positions_.emplace(module->substr(0, dot), modules_.size());
-      positions_.emplace(module->substr(dot + 1), modules_.size());
+      const std::string_view end = module->substr(dot + 1);
+      positions_.emplace(end, modules_.size());
+      components_.insert(end.substr(0, end.find('.')));
     }
     modules_.push_back({*module, Renamed(*module)});
   }
@@ -86,7 +94,9 @@ std::string ModuleRenamer::RenameEntry(const std::string& entry,
   if (const auto whole = WithoutSuffix(entry, "$")) return Renamed(*whole) + "$";
   const std::vector<const Module*> covered = CoveredBy(entry);
   const std::string renamed = Renamed(entry);
-  if (covered.empty()) return LooksLikeClass(entry) ? entry : renamed;
+  // Some loaders look for an entry such as "self_attn" anywhere in a name.
+  if (covered.empty())
+    return LooksLikeClass(entry) || components_.contains(entry) ? entry : renamed;
   const auto reach = [&](const std::string& form) {
     return std::ranges::count_if(covered, [&](const Module* m) { return Covers(form, m->after); });
   };
@@ -98,22 +108,30 @@ std::string ModuleRenamer::RenameEntry(const std::string& entry,
   return chosen;
 }
 
-void ModuleRenamer::RenameList(Json& list) {
+void ModuleRenamer::RenameList(Json& list, bool anchors) {
+  const auto spell = [&](const std::string& module) {
+    return Json::String(anchors ? speller_.EntryFor(module) : module);
+  };
   std::set<std::string> lost;
   for (Json::Member& item : list.members()) {
     const std::string entry(item.value.AsString().value_or(""));
     if (entry.starts_with("re:")) {
       expressions_.insert(entry);
     } else if (!entry.empty()) {
-      item.value = Json::String(RenameEntry(entry, lost));
+      const std::string renamed = RenameEntry(entry, lost);
+      const auto is_named = [&](const Module* module) { return module->after == renamed; };
+      const bool moved_whole = renamed != entry && std::ranges::any_of(CoveredBy(entry), is_named);
+      item.value = moved_whole ? spell(renamed) : Json::String(renamed);
     }
   }
-  for (const std::string& module : lost) list.Append(Json::String(module));
+  for (const std::string& module : lost) list.Append(spell(module));
 }
 
 void ModuleRenamer::Apply(Json& config) {
   for (auto& [key, value] : config.members()) {
-    if (value.is_array() && std::ranges::count(kModuleLists, key) > 0) RenameList(value);
+    if (value.is_array() && std::ranges::count(kModuleLists, key) > 0) {
+      RenameList(value, key == "modules_to_not_convert");
+    }
     if (!value.is_object()) continue;
     if (std::ranges::count(kModuleMaps, key) > 0) {
       for (Json::Member& module : value.members()) module.key = Renamed(module.key);

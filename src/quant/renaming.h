@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "quant/recognise.h"
+#include "quant/skip_list.h"
 
 namespace tensorhaul::quant {
 
@@ -22,7 +23,8 @@ class ModuleRenamer {
   using Rename = std::function<std::string(const std::string&)>;
 
   // `tensors` have their old names, and must outlive this.
-  ModuleRenamer(std::span<const formats::StoredPtr> tensors, Rename rename);
+  ModuleRenamer(std::span<const formats::StoredPtr> tensors, std::span<const Weight> quantized,
+                Rename rename);
 
   void Apply(Json& config);
 
@@ -41,12 +43,14 @@ class ModuleRenamer {
   std::vector<const Module*> CoveredBy(std::string_view entry) const;
   // Returns the entry's new form, and adds the modules that this no longer covers to `lost`.
   std::string RenameEntry(const std::string& entry, std::set<std::string>& lost) const;
-  void RenameList(Json& list);
+  void RenameList(Json& list, bool anchors);
 
   Rename rename_;
   std::vector<Module> modules_;
   // Each module's position, under its name and under each dotted start and end of that.
   std::unordered_multimap<std::string_view, size_t> positions_;
+  std::set<std::string_view> components_;  // What lies between the dots of those names.
+  SkipListSpeller speller_;
   std::set<std::string> expressions_;
 };
 

@@ -107,7 +107,11 @@ def test_scales_and_module_lists_follow_a_rename(source, out, case, plain):
 @pytest.mark.parametrize(
     ("rule", "before", "after"),
     [
-        ("*=net.*", ["mlp.gate", "Embedding", "a"], ["mlp.gate", "Embedding", "net.a"]),
+        (
+            "*=net.*",
+            ["mlp.gate", "Embedding", "mlp", "a"],
+            ["mlp.gate", "Embedding", "mlp", "net.a"],
+        ),
         ("*.gate.weight=*.router.weight", ["a.mlp.gate$"], ["a.mlp.router$"]),
         ("a.mlp.gate.*=a.router.*", ["mlp.gate"], ["mlp.gate", "a.router"]),
         ("a.*=c.*", ["a.*.gate", "re:a.*"], ["c.*.gate", "re:a.*"]),
@@ -121,6 +125,14 @@ def test_a_renamed_module_stays_listed(tmp_path, out, rule, before, after):
     )
     assert config_of(out)["quantization_config"]["modules_to_not_convert"] == after
     assert ("regular expressions" in done.stderr) == ("re:a.*" in before)
+
+
+def test_a_renamed_entry_does_not_come_to_skip_a_quantized_module(source, out):
+    (source / "quantize_config.json").write_text("")
+    done = cli("convert", source, out, "--rename", "model.gate.*=model.pro.*")
+    assert config_of(out)["quantization_config"]["modules_to_not_convert"][0] == "model.pro$"
+    assert "copied as it is" in done.stderr
+    assert (out / "quantize_config.json").read_text() == ""
 
 
 def test_modules_in_side_files_and_metadata_follow_a_rename(tmp_path, out):

@@ -1,6 +1,8 @@
 #include "io/window.h"
 
 #include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/resource.h>
 #include <unistd.h>
 
 #include <atomic>
@@ -9,7 +11,11 @@
 #include <numeric>
 #include <thread>
 
+#include "base/dims.h"
+#include "base/memory.h"
+#include "io/page_cache.h"
 #include "io/source.h"
+#include "support/checkpoints.h"
 #include "support/faulty_system.h"
 #include "support/helpers.h"
 #include "tensorhaul/checkpoint.h"
@@ -21,15 +27,37 @@ namespace {
 using namespace std::chrono_literals;
 using testing::FailsWith;
 
+// Asks the system itself, so that a fault in Window fails the tests instead of skipping them.
+bool GivesLeasesAndHugePages(const std::filesystem::path& path) {
+  const io::Descriptor file = io::Descriptor::Open(path.c_str(), O_RDONLY);
+  if (!io::HasHugePages(file.get()) || fcntl(file.get(), F_SETLEASE, F_RDLCK) != 0) return false;
+  void* const page = mmap(nullptr, kHugePage, PROT_READ, MAP_SHARED, file.get(), 2 * kHugePage);
+  rusage before{};
+  rusage after{};
+  getrusage(RUSAGE_THREAD, &before);
+  const bool populated = io::Populate({static_cast<std::byte*>(page), kHugePage});
+  getrusage(RUSAGE_THREAD, &after);
+  munmap(page, kHugePage);
+  return populated && after.ru_minflt - before.ru_minflt == 1;
+}
+
+int CountReads(const std::function<void()>& work) {
+  std::atomic<int> reads = 0;
+  const testing::FaultySystem counting([&](std::string_view call) {
+    reads += call == "pread" ? 1 : 0;
+    return 0;
+  });
+  work();
+  return reads;
+}
+
 // A torch.save file of 29 MB, cached in huge pages. It has a checksum.
 class MappedFile : public ::testing::Test {
  protected:
   void SetUp() override {
     std::iota(values_.begin(), values_.end(), 0);
     Write();
-    if (io::OpenFile(path_)->Map(kOffset, kLength) == nullptr) {
-      GTEST_SKIP() << "this file system gives no huge pages or no leases";
-    }
+    if (!GivesLeasesAndHugePages(path_)) GTEST_SKIP() << "no leases or no huge pages here";
   }
 
   void Write() const {
@@ -47,9 +75,7 @@ class MappedFile : public ::testing::Test {
     source->Prefetch(0, source->size(), true);
   }
 
-  Tensor Load(std::optional<DType> dtype = {}, const std::optional<Selection>& part = {}) const {
-    return Checkpoint::Open(path_).Load("w", dtype, part, {.threads = 2});
-  }
+  Tensor Load() const { return Checkpoint::Open(path_).Load("w", {}, {}, {.threads = 2}); }
 
   bool IsWhole(const Tensor& tensor) const {
     return std::memcmp(tensor.data(), values_.data(), values_.size() * 4) == 0;
@@ -65,19 +91,34 @@ class MappedFile : public ::testing::Test {
 };
 
 TEST_F(MappedFile, ColumnsAreCastWithoutAReadForEachRow) {
-  std::atomic<int> reads = 0;
-  const testing::FaultySystem counting([&](std::string_view call) {
-    reads += call == "pread" ? 1 : 0;
-    return 0;
-  });
-  const Tensor part = Load(DType::kI64, Selection{{{0, kRows}}, {{1001, 1800}}});
-  EXPECT_LT(reads, kRows / 2);
-  const auto* value = static_cast<const int64_t*>(part.data());
+  std::vector<int64_t> part(kRows * 799);
+  const ReadRequest request{
+      "w", {part.data(), DType::kI64, {kRows, 799}}, Selection{{{0, kRows}}, {{1001, 1800}}}};
+  const Checkpoint checkpoint = Checkpoint::Open(path_);
+  EXPECT_LT(CountReads([&] { checkpoint.Read({&request, 1}, {.threads = 2}); }), kRows / 2);
+  auto value = part.begin();
   for (int64_t row = 0; row < kRows; ++row) {
     for (int64_t column = 1001; column < 1800; ++column) {
       ASSERT_EQ(*value++, (row * kColumns) + column);
     }
   }
+}
+
+TEST_F(MappedFile, Fp8CodesGiveTheBitsThatReadingThemGives) {
+  std::vector<float> scales(CeilDiv(4 * kRows, 128) * CeilDiv(kColumns, 128));
+  std::iota(scales.begin(), scales.end(), 0.5F);
+  const std::vector<NamedTensor> tensors = {
+      {"w", {values_.data(), DType::kF8E4M3, {4 * kRows, kColumns}}},
+      {"w_scale_inv",
+       {scales.data(), DType::kF32, {CeilDiv(4 * kRows, 128), CeilDiv(kColumns, 128)}}}};
+  Save(tensors, path_);
+  Recache();
+  std::string mapped;
+  std::string read;
+  const int few = CountReads([&] { mapped = testing::BytesOf(Load()); });
+  const io::Descriptor writer = io::Descriptor::Open(path_.c_str(), O_WRONLY);
+  EXPECT_GT(CountReads([&] { read = testing::BytesOf(Load()); }), few + 100);
+  EXPECT_TRUE(mapped == read);
 }
 
 TEST_F(MappedFile, TheChecksumIsStillChecked) {
@@ -92,8 +133,11 @@ TEST_F(MappedFile, ATruncationWaitsForTheWindow) {
   const std::string expected = file->ReadString(kOffset, kLength);
   std::unique_ptr<io::Window> window = file->Map(kOffset, kLength);
   ASSERT_NE(window, nullptr);
+  EXPECT_FALSE(window->IsWantedBack());
   auto truncation = std::async(std::launch::async, [&] { std::filesystem::resize_file(path_, 9); });
-  EXPECT_EQ(truncation.wait_for(100ms), std::future_status::timeout);
+  while (!window->IsWantedBack() && truncation.wait_for(1ms) == std::future_status::timeout) {
+  }
+  EXPECT_EQ(truncation.wait_for(50ms), std::future_status::timeout);
   EXPECT_EQ(std::memcmp(window->data(), expected.data(), kLength), 0);
   window.reset();
   EXPECT_EQ(truncation.wait_for(20s), std::future_status::ready);
