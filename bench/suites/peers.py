@@ -19,6 +19,7 @@ from safetensors.torch import load_file, save_file
 from harness import THREADS, Row, best_seconds, check_equal, evict, is_wanted, versus
 from loaders import OURS, OURS_BY_PREAD, PEERS, Contestant, Wish, write_for_tensorizer
 
+ROUNDS = 3
 DISK = "the disk's direct reads"
 
 
@@ -61,7 +62,7 @@ def time_loader(contestant: Contestant, case: Case, path: Path) -> float:
         if case.cold:
             evict(path.parent)
 
-    return best_seconds(load, 2 if case.cold else 7, reset)
+    return best_seconds(load, 2 if case.cold else 4, reset)
 
 
 def time_disk(path: Path) -> float:
@@ -95,8 +96,8 @@ def compare(case: Case, path: Path) -> list[Row]:
     if case.cold:
         timers.insert(1, (DISK, partial(time_disk, path)))
     times: dict[str, float] = {}
-    # In turns, since the disk's speed drifts.
-    for name, timer in timers * (2 if case.cold else 1):
+    # In turns, since the speed of a shared machine and of its disk drifts.
+    for name, timer in timers * ROUNDS:
         times[name] = min(in_new_process(timer), times.get(name, float("inf")))
     return versus(case.work, times.pop(OURS.name), dict(sorted(times.items(), key=lambda t: t[1])))
 

@@ -70,7 +70,10 @@ def reading(name: str, make: Callable[..., oracles.Sample], folder: Path, copy: 
 
     target = {f"{module}.weight": torch.zeros(SHAPE, dtype=dtype) for module in modules}
     seconds = best_seconds(lambda: tensorhaul.load_into(target, folder, threads=THREADS))
-    check_equal(target, dict.fromkeys(target, sample.dequantize(dtype)))
+    # bitsandbytes drops the sign of FP4's zero on CPUs with AVX-512, and adding zero does the same.
+    as_compared = (lambda t: t + 0.0) if name.startswith("bitsandbytes FP4") else (lambda t: t)
+    expected = dict.fromkeys(target, as_compared(sample.dequantize(dtype)))
+    check_equal({key: as_compared(tensor) for key, tensor in target.items()}, expected)
     theirs = best_seconds(lambda: [sample.dequantize(dtype) for _ in modules], repeats=3)
     shutil.rmtree(folder)
     package, memory = versus(name, seconds, {"its package": theirs, MEMORY_COPY: copy})
