@@ -96,9 +96,8 @@ void RunPlan(plan::Plan plan, PlanOptions how, const JobOptions& options) {
     });
     return extents;
   };
-  const bool maps = job.slab_budget() >= Windows::kMemory;
   const auto run = [&](int64_t task, Worker& worker) {
-    Windows windows(maps ? extents_of(task) : plan::Extents());
+    Windows windows(total < kPrefetchBytes ? plan::Extents() : extents_of(task), job.slab_budget());
     tasks.ForEachBlock(task, [&](const plan::Block& block, int64_t first, int64_t end) {
       RunTiles(block, first, end, {worker, audit, stream, how.fresh_memory, &windows});
       job.AddProgress(block.destination_bytes() / block.TileCount() * (end - first));

@@ -7,8 +7,9 @@
 namespace tensorhaul::exec {
 namespace {
 
+// Unmapping interrupts every other thread, so a window must be long to pay.
 constexpr int64_t kWorthMapping = int64_t{3} << 20;
-constexpr int64_t kLongest = Windows::kMemory - (2 * kHugePage);
+constexpr int64_t kLongest = int64_t{16} << 20;
 
 bool Contains(const plan::Extent& outer, const plan::Extent& inner) {
   return outer.source == inner.source && outer.offset <= inner.offset &&
@@ -17,8 +18,11 @@ bool Contains(const plan::Extent& outer, const plan::Extent& inner) {
 
 }  // namespace
 
-Windows::Windows(plan::Extents extents) : extents_(std::move(extents)) {
-  std::erase_if(extents_, [](const plan::Extent& extent) { return extent.size < kWorthMapping; });
+Windows::Windows(plan::Extents extents, int64_t budget)
+    : extents_(std::move(extents)), longest_(std::min(kLongest, budget - (2 * kHugePage))) {
+  std::erase_if(extents_, [&](const plan::Extent& extent) {
+    return std::min(extent.size, longest_) < kWorthMapping;
+  });
 }
 
 const std::byte* Windows::Find(const plan::Extent& wanted) {
@@ -28,10 +32,10 @@ const std::byte* Windows::Find(const plan::Extent& wanted) {
     tried_ = {};
     const auto around = std::ranges::find_if(
         extents_, [&](const auto& extent) { return Contains(extent, wanted); });
-    if (around == extents_.end() || wanted.size > kLongest) return nullptr;
+    if (around == extents_.end() || wanted.size > longest_) return nullptr;
     const int64_t end = around->offset + around->size;
-    const int64_t start = std::max(around->offset, std::min(wanted.offset, end - kLongest));
-    tried_ = {wanted.source, start, std::min(kLongest, end - start)};
+    const int64_t start = std::max(around->offset, std::min(wanted.offset, end - longest_));
+    tried_ = {wanted.source, start, std::min(longest_, end - start)};
     window_ = wanted.source->Map(tried_.offset, tried_.size);
   }
   return window_ != nullptr ? window_->data() + (wanted.offset - tried_.offset) : nullptr;

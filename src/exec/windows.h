@@ -10,16 +10,15 @@ namespace tensorhaul::exec {
 // Lets one task use the long extents that it reads where they lie, one window at a time.
 class Windows {
  public:
-  // A window, with the huge pages at its ends, counts as resident memory.
-  static constexpr int64_t kMemory = int64_t{12} << 20;
-
-  explicit Windows(plan::Extents extents);
+  // A window counts as resident memory, so it stays within `budget` bytes.
+  Windows(plan::Extents extents, int64_t budget);
 
   // Where these bytes lie, until the next call. Null if they must be read.
   const std::byte* Find(const plan::Extent& wanted);
 
  private:
   plan::Extents extents_;
+  int64_t longest_;
   plan::Extent tried_{};
   std::unique_ptr<io::Window> window_;  // Of `tried_`, if that could be mapped.
 };
