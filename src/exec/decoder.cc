@@ -47,6 +47,7 @@ Decoder::Decoder(const Description& weight, const Box& box, DType dtype, const T
     : weight_(weight),
       dtype_(dtype),
       fetched_(FetchedBox(weight, box)),
+      // Without the windows, since the scales would move the one that holds the codes.
       scales_(weight, fetched_, dtype, {context.worker, context.audit}),
       codes_(weight.codes, weight.shape, fetched_, context),
       expands_e4m3_(CanExpandE4m3(weight, dtype)),

@@ -15,12 +15,7 @@ struct Values {
 
 Dims Tail(const Dims& dims, size_t from) { return {dims.begin() + from, dims.end()}; }
 
-// A tile has a piece, which one read fetches, for each index of the dimensions before the read
-// axis.
-int64_t PieceElements(const plan::Block& block, const Dims& shape) {
-  return StridedExtent(Tail(shape, block.read_axis), Tail(block.strides, block.read_axis));
-}
-
+// Makes one read for each index of the dimensions before the read axis.
 void Fetch(const plan::Block& block, const Dims& shape, int64_t offset, std::byte* out,
            const Dims& out_strides, int64_t piece_elements, Audit& audit) {
   const int64_t width = ElementSize(block.dtype);
@@ -43,7 +38,9 @@ const std::byte* FindInPlace(const plan::Block& block, const Dims& shape, int64_
   const std::byte* const found =
       context.windows->Find({source, offset, StridedExtent(shape, block.strides) * width});
   if (found == nullptr || !block.chunk->record) return found;
-  const size_t piece_bytes = PieceElements(block, shape) * width;
+  // The audit gets the same pieces as from Fetch.
+  const size_t piece_bytes =
+      StridedExtent(Tail(shape, block.read_axis), Tail(block.strides, block.read_axis)) * width;
   Dims index(block.read_axis, 0);
   do {
     const int64_t at = Dot(index, block.strides) * width;
@@ -115,7 +112,7 @@ void RunStoredTile(const plan::Block& block, const Box& tile, const TileContext&
   }
   const Dims piece = Tail(tile.shape, block.read_axis);
   const Dims piece_strides = Tail(block.strides, block.read_axis);
-  const int64_t extent = PieceElements(block, tile.shape);
+  const int64_t extent = StridedExtent(piece, piece_strides);
   // The kernel's copy reads each destination line before it writes it, so a large job is faster
   // through a cached buffer and streaming stores. But a new page is in the cache from its zeroing.
   if ((!context.stream || context.fresh_memory) && block.dtype == block.destination_dtype &&

@@ -46,6 +46,12 @@ bool FitsLayout(const LogicalTensor& gate_up, const LogicalTensor& down, size_t 
   return a.size() == 3 && b.size() == 3 && a[0] == b[0] && a[out] == 2 * b[in] && a[in] == b[out];
 }
 
+// Whether a layer's fused weights can be split; nothing if their shapes cannot tell.
+std::optional<bool> JudgePair(const LogicalTensor* gate_up, const LogicalTensor* down) {
+  if (gate_up == nullptr || down == nullptr || gate_up->role == Role::kCodes) return std::nullopt;
+  return FitsLayout(*gate_up, *down, 1, 2);
+}
+
 [[noreturn]] void FailToSplit(const LogicalTensor& whole) {
   Fail(ErrorKind::kUnsupported, "",
        "tensor {} has shape {}, and its layer is not laid out as gate_up_proj [E, 2I, H] and "
@@ -185,10 +191,8 @@ std::optional<Experts::Made> Experts::Split(const Layer& layer, const ExpertName
   const bool halved = whole == nullptr && (name.projection == kGate || name.projection == kUp);
   if (halved) whole = layer.fused[kGateUp][name.kind];
   if (whole == nullptr) return std::nullopt;
-  const LogicalTensor* gate_up = layer.fused[kGateUp][kWeight];
-  const LogicalTensor* down = layer.fused[kDown][kWeight];
-  const bool pair_differs = gate_up != nullptr && down != nullptr &&
-                            gate_up->role != Role::kCodes && !FitsLayout(*gate_up, *down, 1, 2);
+  const bool pair_differs =
+      !JudgePair(layer.fused[kGateUp][kWeight], layer.fused[kDown][kWeight]).value_or(true);
   CheckStoredForm(*whole, halved ? 2 : 0);
   if (pair_differs || whole->scheme == "mxfp4" ||
       whole->shape.size() != (name.kind == kBias ? 2U : 3U) ||
@@ -226,13 +230,11 @@ bool Experts::IsTransposed(std::string_view layer) const {
 Splittable Experts::JudgePairs() const {
   Splittable verdicts;
   for (const auto& [prefix, layer] : layers_) {
-    const LogicalTensor* gate_up = layer.fused[kGateUp][kWeight];
-    const LogicalTensor* down = layer.fused[kDown][kWeight];
-    if (gate_up == nullptr || down == nullptr || gate_up->role == Role::kCodes) continue;
+    const auto fits = JudgePair(layer.fused[kGateUp][kWeight], layer.fused[kDown][kWeight]);
+    if (!fits) continue;
     for (const auto& kinds : layer.fused) {
       for (const LogicalTensor* tensor : kinds) {
-        if (tensor != nullptr)
-          verdicts[tensor->stored[0].get()] = FitsLayout(*gate_up, *down, 1, 2);
+        if (tensor != nullptr) verdicts[tensor->stored[0].get()] = *fits;
       }
     }
   }
