@@ -68,6 +68,15 @@ std::string_view AfterFirstComponent(std::string_view name) {
   return name.substr(name.find('.') + 1);
 }
 
+bool HasShapeOfScale(const Dims& shape, const Dims& weight) {
+  const int64_t count = ElementCount(shape);
+  const int64_t codes = ElementCount(weight);
+  if (count == 0 || count >= codes) return false;
+  return count == 1 || count == weight.front() || count == weight.back() ||
+         count == codes / weight.back() ||
+         (shape.size() == weight.size() && std::ranges::equal(shape, weight, std::less_equal()));
+}
+
 }  // namespace
 
 bool IsLikeScale(std::string_view part) {
@@ -90,6 +99,31 @@ std::string LogicalName(const StoredTensor& tensor) {
   const bool blocks =
       tensor.dtype == DType::kU8 && (name.ends_with("_blocks") || name.ends_with(".blocks"));
   return blocks ? name.substr(0, name.size() - std::string_view("_blocks").size()) : name;
+}
+
+std::vector<Lookalike> FindLookalikes(const std::vector<const StoredPtr*>& codes,
+                                      const std::vector<const StoredPtr*>& tensors) {
+  std::unordered_map<std::string_view, const StoredTensor*> weights;
+  for (const StoredPtr* tensor : codes) {
+    const StoredTensor& weight = **tensor;
+    if (IsFp8(weight.dtype) && weight.shape.size() > 1 && IsLikeWeight(weight.name)) {
+      weights.emplace(ModuleOf(weight.name), &weight);
+    }
+  }
+  std::vector<Lookalike> found;
+  for (size_t i = 0; i < tensors.size() && !weights.empty(); ++i) {
+    const StoredTensor& scale = **tensors[i];
+    const std::string_view leaf = LeafOf(scale.name);
+    if (!IsWideFloat(scale.dtype) || leaf == "b" || Contains(leaf, "bias") ||
+        HasAny(leaf, kOtherWords) || IsLikeWeight(scale.name) || IsOptimizerState(scale.name)) {
+      continue;
+    }
+    const auto weight = weights.find(ModuleOf(scale.name));
+    if (weight == weights.end() || !HasShapeOfScale(scale.shape, weight->second->shape)) continue;
+    found.push_back({weight->second, &scale});
+    weights.erase(weight);
+  }
+  return found;
 }
 
 Companions::Companions(const std::vector<const StoredPtr*>& tensors) {

@@ -16,6 +16,17 @@ bool IsLikeScale(std::string_view part);
 // The name that a tensor of codes, or a telltale companion, would have as a plain weight.
 std::string LogicalName(const formats::StoredTensor& tensor);
 
+// A weight, and a tensor in its module that may be its scale though the name does not say so.
+struct Lookalike {
+  const formats::StoredTensor* weight;
+  const formats::StoredTensor* scale;
+};
+
+// Finds the FP8 weights among `codes` that have a wider float in their module which is no bias, and
+// has one value for the weight, or for each of its rows, columns or blocks.
+std::vector<Lookalike> FindLookalikes(const std::vector<const formats::StoredPtr*>& codes,
+                                      const std::vector<const formats::StoredPtr*>& tensors);
+
 // Finds the tensors that seem to go with a weight: those whose names continue its name, and those
 // in its module.
 class Companions {

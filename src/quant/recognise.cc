@@ -70,6 +70,7 @@ class Sorter {
     }
     LookForOtherScales();
     Refuse();
+    WarnOfLookalikes();
     if (quantized) PlaceActivationScales();
   }
 
@@ -187,6 +188,20 @@ class Sorter {
       }
     }
     std::erase_if(result_.weights, [&](const Weight& w) { return refused_.contains(w.name); });
+  }
+
+  // The model may have a place for such a tensor, so it is no reason to refuse the weight.
+  void WarnOfLookalikes() {
+    std::erase_if(unexplained_, [&](const StoredPtr* codes) { return IsTaken(**codes); });
+    const std::vector<Lookalike> found = FindLookalikes(unexplained_, rest_);
+    if (found.empty()) return;
+    std::vector<std::string> weights;
+    weights.reserve(found.size());
+    for (const Lookalike& lookalike : found) weights.push_back(lookalike.weight->name);
+    result_.warnings.push_back(fmt::format(
+        "{}: these FP8 weights count as plain numbers, which is wrong if a tensor beside them "
+        "such as {} is their scale: {}",
+        Printable(context_.catalog().path), Quoted(found[0].scale->name), QuotedList(weights)));
   }
 
   void PlaceActivationScales() {

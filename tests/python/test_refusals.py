@@ -73,6 +73,8 @@ def test_a_scale_of_any_name(
         {"m.weight.state1": ones(BYTE), "m.weight.absmax1": torch.ones(1)},
         {"m.weight": ones(FP8), "m.input_scale": torch.ones(()), "m.norm.scale": torch.ones(4)},
         {"attn.in_proj_weight": ones(FP8), "attn.logit_scale": torch.ones(())},
+        {"fc.weight": ones(FP8), "fc.bias": torch.ones(4), "fc.table": torch.ones(4, 6)},
+        {"a.lora_down.weight": ones(FP8), "a.lora_up.weight": ones(FP8), "a.alpha": torch.ones(())},
         {"m.weight": ones(FP8), "m.scale_shift_table": ones(FP8)},
         {"state.m.weight.sign": ones(INT8), "state.m.weight.v": torch.ones(4, 6)},
         {"state.m.weight.exp_avg": ones(INT8), "state.m.weight.exp_avg_scales": torch.ones(4)},
@@ -86,6 +88,21 @@ def test_a_scale_of_any_name(
 def test_other_small_types_are_left_alone(stored: dict[str, torch.Tensor], tmp_path: Path) -> None:
     save_file(stored, tmp_path / "a.safetensors")
     assert_same_tensors(tensorhaul.load(tmp_path / "a.safetensors"), stored)
+
+
+@pytest.mark.parametrize(
+    ("name", "shape"), [("alpha", ()), ("delta", (4,)), ("s", (6,)), ("d", (2, 3))], ids=str
+)
+def test_a_stranger_with_the_shape_of_a_scale(
+    name: str, shape: tuple[int, ...], tmp_path: Path
+) -> None:
+    stored = {"m.weight": ones(FP8), f"m.{name}": torch.rand(shape), "n.weight": ones(FP8)}
+    save_file(stored, path := tmp_path / "a.safetensors")
+    said = f"such as 'm.{name}' is their scale: 'm.weight'$"
+    with pytest.warns(UserWarning, match=said):
+        tensorhaul.load_into({"m.weight": torch.zeros(4, 6)}, path)
+    with pytest.warns(UserWarning, match=said):
+        tensorhaul.convert(path, tmp_path / "b.safetensors", dtype="bf16")
 
 
 @pytest.mark.parametrize("name", BARE_CASES)
