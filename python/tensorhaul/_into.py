@@ -34,6 +34,7 @@ class _Destination:
         self.targets: list[Target] = []
         self.elsewhere: list[str] = []
         self.warnings: list[str] = []
+        self.models: _pretrained.Models = ()
         self.is_fresh = False
         self._root = root
         self._device: Any = None
@@ -45,8 +46,8 @@ class _Destination:
 
             self._device = _meta.checked_device(device)
         self.targets, self.elsewhere = describe(tree, allow_meta=device is not None)
-        self._models = _pretrained.outermost(tree.modules)
-        self._ties = DeclaredTies(tree, self._models)
+        self.models = _pretrained.outermost(tree.modules)
+        self._ties = DeclaredTies(tree, self.models)
         return Wish(
             tuple(self._ties.noted(target.parameter) for target in self.targets),
             bool(strict),
@@ -57,7 +58,7 @@ class _Destination:
 
     def prepare(self, report: Report) -> list[Target]:
         """The targets in the order of the wish, ready to be written."""
-        if unset := _pretrained.unset_rotary_buffers(self._models):
+        if unset := _pretrained.unset_rotary_buffers(self.models):
             self.warnings.append(
                 f"these buffers do not hold what the config gives: {listed(unset)}. If to_empty() "
                 "left them so, keep the model on the meta device and pass device= instead"
@@ -132,7 +133,7 @@ def load_into(
             options = source_options(weights, variant, block_size, verify)
             checkpoint = open_quietly(path, options, dequantize)
             warnings.extend(checkpoint.warnings)
-        return Source(checkpoint, select or "", _patterns(rename), destination.tree.modules)
+        return Source(checkpoint, select or "", _patterns(rename), destination.models)
 
     ranks = _ranks_for(destination.tree.tensors, broadcast, group)
     ranks.error = destination.tree.error

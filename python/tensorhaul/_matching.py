@@ -39,7 +39,7 @@ class Source(NamedTuple):
     checkpoint: _core.Checkpoint
     select: str = ""
     rename: Sequence[str] = ()
-    modules: Sequence[tuple[str, Any]] = ()
+    models: _pretrained.Models = ()
 
 
 def listed(names: Sequence[str], most: int = 8) -> str:
@@ -78,7 +78,7 @@ def match(
 ) -> tuple[_core.Match, Report]:
     """`held` gives what is wanted of the parameter at a position, or None for all of it."""
     matcher = _core.Matcher(source.checkpoint, wish.parameters, source.select, source.rename)
-    models = _pretrained.outermost(source.modules)
+    models = source.models
     if models and not matcher.settled():
         from ._conversion_rules import translate
 

@@ -11,9 +11,6 @@ from ._pretrained import Models
 from ._targets import Parameter, identity
 from ._trees import Tree
 
-# PEFT's trainable copy of a head starts with the head's values.
-_COPIES = (".modules_to_save.", ".original_module.")
-
 
 def _ties_regardless(model: Any) -> bool:
     """Whether the model ties its head even if its config is told not to, as T5 does."""
@@ -53,9 +50,8 @@ class DeclaredTies:
     def noted(self, parameter: Parameter) -> Parameter:
         if not self._declared:
             return parameter
-        name = _core.unwrapped_name(parameter.name)
-        for part in _COPIES:
-            name = name.replace(part, ".")
+        # PEFT's trainable copy of a head starts with the head's values.
+        name = _core.name_in_base_model(parameter.name)
         if name not in self._declared:
             return parameter
         separable = parameter.name in self._free and name in self._separable

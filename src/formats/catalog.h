@@ -93,6 +93,13 @@ struct StoredTensor {
 
 using StoredPtr = std::shared_ptr<const StoredTensor>;
 
+// What lies between the name of a tensor subclass and that of an attribute: the place of its state.
+inline constexpr std::string_view kInsideWrapper = ".3.";
+// After a weight's name, these are the keys in the metadata of plain values that were saved beside
+// it: bitsandbytes' `weight_format`, and a scale that is a Python number.
+inline constexpr std::string_view kFormatNote = "_format";
+inline constexpr std::string_view kScaleNote = "_scale";
+
 // All that a format knows of a checkpoint.
 struct Catalog {
   std::string format;

@@ -3,9 +3,9 @@
 #include <algorithm>
 #include <unordered_set>
 
-#include "base/dtypes.h"
 #include "base/fail.h"
 #include "jobs/chosen.h"
+#include "jobs/match_warnings.h"
 #include "jobs/pairing.h"
 #include "jobs/ties.h"
 #include "jobs/translation.h"
@@ -21,10 +21,6 @@ namespace {
 
 using views::LogicalTensor;
 using Names = std::unordered_set<std::string_view>;
-
-std::string Said(const Checkpoint& checkpoint, const std::string& text) {
-  return Printable(checkpoint.path().string()) + ": " + text;
-}
 
 }  // namespace
 
@@ -80,63 +76,12 @@ class Matcher::State {
     if (!problems.empty()) jobs::FailAll(best.kind, match.checkpoint.path().string(), problems);
   }
 
-  void WarnOfUnread(Match& match, const MatchPolicy& policy) const {
-    if (match.to_read.empty() && !match.missing.empty() && !match.unexpected.empty()) {
-      match.warnings.push_back(Said(
-          match.checkpoint,
-          fmt::format("nothing was loaded: the target has names such as {}, and the checkpoint "
-                      "such as {}; see select and rename",
-                      Quoted(match.missing[0]), Quoted(match.unexpected[0]))));
-      return;
-    }
-    std::vector<std::string> modules;
-    modules.reserve(policy.modules.size());
-    for (const std::string& path : policy.modules) modules.push_back(model::Unwrapped(path));
-    std::vector<std::string_view> unread;
-    for (const std::string& name : match.unexpected) {
-      const std::string plain = model::Unwrapped(name);
-      if (std::ranges::none_of(modules, [&](auto& path) { return plain.starts_with(path); })) {
-        continue;
-      }
-      unread.push_back(name);
-    }
-    if (unread.empty()) return;
+  std::vector<std::string_view> ReadNames() const {
     std::vector<std::string_view> read;
     for (size_t i = 0; i < used.size(); ++i) {
       if (used[i]) read.push_back(listed()[i].name);
     }
-    if (const auto adapters = model::UnreadAdapters(read, unread, names); !adapters.empty()) {
-      match.warnings.push_back(
-          Said(match.checkpoint,
-               "the model has no place for these adapter tensors, so it is not the tuned one: " +
-                   QuotedList(adapters)));
-    }
-    if (!policy.strict) return;
-    if (const auto layers = model::UnreadLayers(read, unread); !layers.empty()) {
-      match.warnings.push_back(
-          Said(match.checkpoint,
-               fmt::format("the model lacks these layers, so they were not read: {}; if that is "
-                           "meant, pass strict=False",
-                           QuotedList(layers))));
-    }
-  }
-
-  // A scale under a name that says nothing, or in another file, cannot be found.
-  void WarnOfIntegerWeights(Match& match) const {
-    std::vector<std::string> integers;
-    for (const size_t i : best.to_read) {
-      const LogicalTensor& tensor = *best.found[i].tensor();
-      if ((tensor.dtype == DType::kI8 || tensor.dtype == DType::kU8) && tensor.shape.size() > 1 &&
-          IsFloating(parameters[i].dtype) && model::EndsInComponents(names[i], "weight")) {
-        integers.push_back(tensor.name);
-      }
-    }
-    if (integers.empty()) return;
-    match.warnings.push_back(Said(
-        match.checkpoint,
-        "no scale was found for these 8-bit integers, so they were cast as numbers, though they "
-        "may be codes: " +
-            QuotedList(integers)));
+    return read;
   }
 
   void SettleTies(Match& match, const MatchPolicy& policy, JobOptions job) {
@@ -153,20 +98,11 @@ class Matcher::State {
       }
       if (jobs::SameValues(kept, dropped, parameters[filler].dtype, source()->verify, job))
         continue;
-      const std::string& name = parameters[rival].name;
-      const bool separates = parameters[rival].separable;
-      if (separates) {
+      if (parameters[rival].separable) {
         best.to_read.push_back(rival);
-        match.separated.push_back(name);
+        match.separated.push_back(parameters[rival].name);
       }
-      match.warnings.push_back(Said(
-          match.checkpoint,
-          fmt::format("the target ties {} to {}, but their saved values differ; {}", Quoted(name),
-                      Quoted(parameters[filler].name),
-                      separates ? "as in from_pretrained, the first is now a new parameter with "
-                                  "its own values, so make any optimizer after the load"
-                                : "the second was loaded. To load both, give the first a parameter "
-                                  "of its own, before any sharding")));
+      jobs::WarnOfBrokenTie(parameters[rival], parameters[filler], match);
     }
   }
 
@@ -205,6 +141,10 @@ Checkpoint Subtree(const Checkpoint& checkpoint, const std::string& path) {
 }
 
 std::string UnwrappedName(std::string_view name) { return model::Unwrapped(name); }
+
+std::string NameInBaseModel(std::string_view name) {
+  return model::NameInBaseModel(model::Unwrapped(name));
+}
 
 Matcher::Matcher(const Checkpoint& checkpoint, std::vector<Parameter> parameters,
                  const std::string& select, const std::vector<std::string>& rename)
@@ -285,8 +225,8 @@ Match Matcher::Finish(const MatchPolicy& policy, const JobOptions& job) {
     std::erase_if(*names, [&](const std::string& name) { return excused.contains(name); });
   }
   state.FailIfUnfit(match, policy.strict);
-  state.WarnOfUnread(match, policy);
-  state.WarnOfIntegerWeights(match);
+  if (!match.unexpected.empty()) jobs::WarnOfUnread(state.ReadNames(), state.names, policy, match);
+  jobs::WarnOfIntegerWeights(state.best, state.parameters, state.names, match);
   state.SettleTies(match, policy, job);
   match.to_read = state.best.to_read;
   match.borrowed = state.best.borrowed;

@@ -116,12 +116,13 @@ bool IsPeftTensor(std::string_view name) {
   });
 }
 
-std::optional<Numbered> FirstNumber(std::string_view name) {
-  for (size_t at = 0, dot = 0; (dot = name.find('.', at)) != std::string_view::npos; at = dot + 1) {
+std::optional<Numbered> FirstNumber(std::string_view name, size_t from) {
+  for (size_t at = from, dot = 0; (dot = name.find('.', at)) != std::string_view::npos;
+       at = dot + 1) {
     uint32_t number = 0;
     const auto [end, error] = std::from_chars(name.data() + at, name.data() + dot, number);
     if (error == std::errc() && end == name.data() + dot) {
-      return Numbered{name.substr(0, at > 0 ? at - 1 : 0), number};
+      return Numbered{name.substr(0, at > 0 ? at - 1 : 0), name.substr(0, dot), number};
     }
   }
   return std::nullopt;

@@ -53,11 +53,13 @@ bool IsOutputHead(std::string_view name);
 // A tensor that PEFT adds to a model.
 bool IsPeftTensor(std::string_view name);
 
-// The first number among a name's components: 3 and "model.layers" in "model.layers.3.mlp.weight".
+// A number among a name's components, such as 3 in "model.layers.3.mlp.weight".
 struct Numbered {
-  std::string_view list;
+  std::string_view list;    // "model.layers"
+  std::string_view module;  // "model.layers.3"
   int64_t number;
 };
-std::optional<Numbered> FirstNumber(std::string_view name);
+// The first that begins at or after `from`, which is the start of a component.
+std::optional<Numbered> FirstNumber(std::string_view name, size_t from = 0);
 
 }  // namespace tensorhaul::model

@@ -5,6 +5,7 @@
 #include "base/fail.h"
 #include "model/config_check.h"
 #include "model/reference_check.h"
+#include "model/wrappers.h"
 
 namespace tensorhaul::model {
 namespace {
@@ -21,7 +22,7 @@ bool HasOwnAdapters(const Listing& tensors, const Json& config, const Listing& r
   if (!reference.empty()) return std::ranges::any_of(reference, IsAdapter);
   return config["auto_map"].is_object() &&
          std::ranges::any_of(tensors, [](const ListedTensor& tensor) {
-           return tensor.name.find(".base_layer.") != std::string::npos;
+           return AdaptedModule(tensor.name).has_value();
          });
 }
 

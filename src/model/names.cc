@@ -33,10 +33,8 @@ std::string BeforeLastComponent(std::string name, std::string_view part) {
 // Calls `visit` with the list and the module of each numbered component, until it returns false.
 template <typename Visit>
 void ForEachNumbered(std::string_view name, const Visit& visit) {
-  for (size_t start = 0, end = 0; (end = name.find('.', start)) != std::string_view::npos;
-       start = end + 1) {
-    const bool numbered = end > start && name.find_first_not_of("0123456789", start) == end;
-    if (numbered && !visit(name.substr(0, start), name.substr(0, end))) return;
+  for (auto found = FirstNumber(name); found; found = FirstNumber(name, found->module.size() + 1)) {
+    if (!visit(name.substr(0, found->module.rfind('.') + 1), found->module)) return;
   }
 }
 
@@ -86,8 +84,7 @@ std::vector<std::string> UnreadAdapters(std::span<const std::string_view> read,
   // Whatever the method, its tensors lie beside the layer that it wraps.
   std::unordered_set<std::string> wrapped;
   for (const std::string_view name : read) {
-    const size_t at = name.find(".base_layer.");
-    if (at != std::string_view::npos) wrapped.insert(Unwrapped(name.substr(0, at + 1)));
+    if (const auto module = AdaptedModule(name)) wrapped.insert(Unwrapped(*module));
   }
   if (wrapped.empty() && std::ranges::none_of(unread, IsPeftTensor)) return {};
   std::unordered_set<std::string> owners;

@@ -8,9 +8,6 @@
 namespace tensorhaul::model {
 namespace {
 
-// PEFT moves each layer that it adapts to this child.
-constexpr std::string_view kAdaptedLayer = "base_layer.";
-
 bool AnyHas(const Listing& tensors, std::string_view part) {
   return std::ranges::any_of(tensors, [&](const ListedTensor& tensor) {
     return tensor.name.find(part) != std::string::npos &&

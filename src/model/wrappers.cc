@@ -8,7 +8,7 @@
 namespace tensorhaul::model {
 namespace {
 
-constexpr auto kPeftLayers = std::to_array<std::string_view>({"base_layer.", "token_adapter."});
+constexpr auto kPeftLayers = std::to_array<std::string_view>({kAdaptedLayer, "token_adapter."});
 
 // The length of the wrapper's part that `rest` begins with, or 0.
 size_t WrapperPartLength(std::string_view rest) {
@@ -42,6 +42,12 @@ void AddRepeated(const std::vector<std::string>& names, std::unordered_set<std::
 }
 
 }  // namespace
+
+std::optional<std::string_view> AdaptedModule(std::string_view name) {
+  const size_t at = name.find(kAdaptedLayer);
+  if (at == std::string_view::npos || !name.substr(0, at).ends_with('.')) return std::nullopt;
+  return name.substr(0, at);
+}
 
 std::string WithoutPart(std::string name, std::string_view part) {
   for (size_t at = name.find(part); at != std::string::npos; at = name.find(part, at)) {

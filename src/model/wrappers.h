@@ -1,6 +1,7 @@
 #pragma once
 
 #include <array>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,6 +17,12 @@ inline constexpr auto kWrapperPrefixes =
 // torch.compile, activation checkpointing and FSDP insert these at any depth.
 inline constexpr auto kInsertedParts = std::to_array<std::string_view>(
     {"_orig_mod.", "_checkpoint_wrapped_module.", "_fsdp_wrapped_module."});
+
+// PEFT moves each layer that it adapts to this child.
+inline constexpr std::string_view kAdaptedLayer = "base_layer.";
+
+// The path, with its last dot, of the module in which PEFT has moved this tensor to kAdaptedLayer.
+std::optional<std::string_view> AdaptedModule(std::string_view name);
 
 // `name` without each occurrence of `part`, which is one or more whole components and a dot.
 std::string WithoutPart(std::string name, std::string_view part);

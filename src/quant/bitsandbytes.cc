@@ -3,7 +3,6 @@
 #include "base/dtypes.h"
 #include "base/fail.h"
 #include "base/text.h"
-#include "formats/torch/subclasses.h"
 #include "quant/scheme.h"
 
 namespace tensorhaul::quant {
@@ -92,7 +91,7 @@ std::optional<Weight> RecogniseEightBits(const StoredPtr& tensor, const Context&
   }
   // Up to 0.43.0 it was a string, which the reader of the pickle puts in the metadata.
   const auto& metadata = context.catalog().metadata;
-  if (const auto text = metadata.find(tensor->name + std::string(formats::torch::kFormatNote));
+  if (const auto text = metadata.find(tensor->name + std::string(formats::kFormatNote));
       text != metadata.end() && text->second != "row") {
     FailUnsupported(
         context.FileOf(*tensor),

@@ -5,7 +5,6 @@
 #include "base/dtypes.h"
 #include "base/fail.h"
 #include "base/text.h"
-#include "formats/torch/subclasses.h"
 
 namespace tensorhaul::quant {
 namespace {
@@ -103,7 +102,7 @@ void CheckPlain(const StoredTensor& tensor, const Context& context, std::string_
   const auto& metadata = context.catalog().metadata;
   if (const auto note = metadata.empty()
                             ? metadata.end()
-                            : metadata.find(tensor.name + std::string(formats::torch::kScaleNote));
+                            : metadata.find(tensor.name + std::string(formats::kScaleNote));
       note != metadata.end() && CanHoldCodes(tensor.dtype)) {
     FailUnsupported(
         context.FileOf(tensor),

@@ -5,7 +5,6 @@
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "formats/torch/subclasses.h"
 
 namespace tensorhaul::quant {
 namespace {
@@ -41,7 +40,7 @@ std::string FollowRename(const Weight& weight, const formats::StoredTensor& stor
       std::string_view(stored.name).substr(std::min(weight.name.size(), stored.name.size()));
   if (stored.name.starts_with(weight.name) &&
       (!old_module || ending.empty() || ending == "_scale_inv" ||
-       ending.starts_with(formats::torch::kInsideWrapper))) {
+       ending.starts_with(formats::kInsideWrapper))) {
     return new_name + std::string(ending);
   }
   Fail(ErrorKind::kInvalidArgument, path,

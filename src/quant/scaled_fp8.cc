@@ -4,7 +4,6 @@
 #include "base/dtypes.h"
 #include "base/fail.h"
 #include "base/text.h"
-#include "formats/torch/subclasses.h"
 #include "quant/scheme.h"
 
 namespace tensorhaul::quant {
@@ -106,7 +105,7 @@ std::optional<Weight> RecogniseBareScale(const StoredPtr& tensor, const Context&
   // ComfyUI's int8 may be rotated, and a number outside the tensors may be a zero point.
   const auto& metadata = context.catalog().metadata;
   if (metadata.contains(kComfyMetadataKey) ||
-      metadata.contains(tensor->name + std::string(formats::torch::kScaleNote)) ||
+      metadata.contains(tensor->name + std::string(formats::kScaleNote)) ||
       SpeaksOfQuantization(context.catalog().config)) {
     return std::nullopt;
   }

@@ -5,14 +5,13 @@
 #include "base/dtypes.h"
 #include "base/fail.h"
 #include "base/text.h"
-#include "formats/torch/subclasses.h"
 #include "quant/companions.h"
 
 namespace tensorhaul::quant {
 namespace {
 
+using formats::kInsideWrapper;
 using formats::StoredPtr;
-using formats::torch::kInsideWrapper;
 
 // torchao lists the names of all of a file's tensors under this key, and describes each under its
 // name.
@@ -237,8 +236,8 @@ void RenameWeightNotes(std::map<std::string, std::string>& metadata,
   std::map<std::string, std::string> renamed;
   Json names = Json::Array();
   for (auto note = metadata.begin(); note != metadata.end();) {
-    auto weight = WithoutSuffix(note->first, formats::torch::kFormatNote);
-    if (!weight) weight = WithoutSuffix(note->first, formats::torch::kScaleNote);
+    auto weight = WithoutSuffix(note->first, formats::kFormatNote);
+    if (!weight) weight = WithoutSuffix(note->first, formats::kScaleNote);
     if (weight && weight->ends_with(".weight")) {
       renamed[rename(std::string(*weight)) + note->first.substr(weight->size())] = note->second;
     } else if (IsDescription(note->second)) {

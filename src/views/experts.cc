@@ -67,20 +67,35 @@ std::optional<bool> Verdict(const LogicalTensor& whole, const Splittable& verdic
 
 }  // namespace
 
-std::optional<ExpertName> ExpertName::Parse(std::string_view name) {
+std::optional<NumberedExpert> NumberedExpert::Parse(std::string_view name) {
   const size_t marker = name.rfind(kMarker);
   if (marker == std::string_view::npos) return std::nullopt;
-  ExpertName parsed{name.substr(0, marker + kMarker.size()), std::nullopt};
-  std::string_view rest = name.substr(parsed.layer.size());
-  const char* const end = rest.data() + rest.size();
+  const std::string_view before = name.substr(0, marker + kMarker.size());
+  const char* const end = name.data() + name.size();
   uint32_t number = 0;
-  const auto [after, error] = std::from_chars(rest.data(), end, number);
-  if (error != std::errc() || after == end || *after != '.') {
-    return ParseEnd(rest, kProjections, kFusedEndings, parsed) ? std::optional(parsed)
-                                                               : std::nullopt;
+  const auto [after, error] = std::from_chars(name.data() + before.size(), end, number);
+  if (error != std::errc() || after == end || *after != '.') return std::nullopt;
+  return NumberedExpert{before, number, {after, end}};
+}
+
+void FailMissingExpert(int64_t number, int64_t last, std::string_view name) {
+  Fail(ErrorKind::kNoSuchTensor, "",
+       "expert {} is missing, though they go up to {}: there is no tensor {}", number, last,
+       Quoted(name));
+}
+
+std::optional<ExpertName> ExpertName::Parse(std::string_view name) {
+  const std::optional<NumberedExpert> expert = NumberedExpert::Parse(name);
+  if (!expert) {
+    const size_t marker = name.rfind(kMarker);
+    if (marker == std::string_view::npos) return std::nullopt;
+    ExpertName fused{name.substr(0, marker + kMarker.size()), std::nullopt};
+    return ParseEnd(name.substr(fused.layer.size()), kProjections, kFusedEndings, fused)
+               ? std::optional(fused)
+               : std::nullopt;
   }
-  parsed.number = number;
-  rest = {after + 1, end};
+  ExpertName parsed{expert->before, expert->number};
+  const std::string_view rest = expert->after.substr(1);
   return ParseEnd(rest, kProjections, kSplitEndings, parsed) ||
                  ParseEnd(rest, kNumberedProjections, kSplitEndings, parsed)
              ? std::optional(parsed)
@@ -159,9 +174,7 @@ LogicalTensor Experts::Stack(Layer& layer, const ExpertName& name, Made& made) {
       return known.find(fmt::format(".{}.", word)) != std::string_view::npos;
     });
     const ExpertName lacking{name.layer, std::ssize(tensors), name.projection, name.kind};
-    Fail(ErrorKind::kNoSuchTensor, "",
-         "expert {} is missing, though they go up to {}: there is no tensor {}", tensors.size(),
-         layer.count - 1, Quoted(lacking.Spell(numbered)));
+    FailMissingExpert(std::ssize(tensors), layer.count - 1, lacking.Spell(numbered));
   }
   return Stacked(name.Spell(), tensors, 0);
 }

@@ -18,6 +18,18 @@
 //   fused  experts.gate_up_proj [E, 2I, H], gate first, and experts.down_proj [E, H, I]
 namespace tensorhaul::views {
 
+// A name, cut around the number after its last "experts.".
+struct NumberedExpert {
+  std::string_view before;
+  int64_t number = 0;
+  std::string_view after;  // It begins with a dot.
+
+  static std::optional<NumberedExpert> Parse(std::string_view name);
+};
+
+// Throws an Error without a path: there is no tensor `name`, though experts go up to `last`.
+[[noreturn]] void FailMissingExpert(int64_t number, int64_t last, std::string_view name);
+
 // What a name says of a tensor of experts.
 struct ExpertName {
   enum Projection : uint8_t { kGate, kUp, kDown, kGateUp };

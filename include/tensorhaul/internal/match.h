@@ -21,6 +21,8 @@ Checkpoint Subtree(const Checkpoint& checkpoint, const std::string& path);
 
 // A name, or a path that ends in a dot, without what wrappers of modules have added to it.
 std::string UnwrappedName(std::string_view name);
+// That, and without the part that PEFT adds when it makes a trainable copy of a module.
+std::string NameInBaseModel(std::string_view name);
 
 // A tensor that a model wants filled.
 struct Parameter {

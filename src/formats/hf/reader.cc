@@ -32,7 +32,8 @@ std::string StaleIndexAdvice(const Choice& choice) {
 
 // An index lists a pickled tensor subclass, and not the tensors inside it.
 const size_t* FindWrapper(std::string_view name, const FlatMap<std::string_view, size_t>& listed) {
-  for (size_t at = 0; (at = name.find(torch::kInsideWrapper, at)) != std::string_view::npos; ++at) {
+  for (size_t at = 0; (at = name.find(formats::kInsideWrapper, at)) != std::string_view::npos;
+       ++at) {
     if (const size_t* const found = listed.Find(name.substr(0, at))) return found;
   }
   return nullptr;

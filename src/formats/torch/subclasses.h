@@ -11,11 +11,6 @@
 // attributes hold plain tensors, or further wrappers.
 namespace tensorhaul::formats::torch {
 
-// What lies between a wrapper's name and that of an attribute: the place of its state.
-inline constexpr std::string_view kInsideWrapper = ".3.";
-inline constexpr std::string_view kFormatNote = "_format";
-inline constexpr std::string_view kScaleNote = "_scale";
-
 // Copies to the catalog's metadata those plain values that say how to read its 8-bit or packed
 // tensors, so that they outlive the tree when shards are joined or written as safetensors:
 //  - Under its name, each wrapper that holds such a tensor, as torchao describes one in JSON. The
