@@ -5,16 +5,13 @@
 #include <cstring>
 #include <unordered_set>
 
+#include "api/checkpoint_state.h"
 #include "base/fail.h"
-#include "formats/tree.h"
-#include "jobs/checkpoint_state.h"
+#include "catalog/value_tree.h"
 #include "tensorhaul/tree.h"
 
 namespace tensorhaul::fuzz {
 namespace {
-
-using formats::Chunk;
-using formats::StoredTensor;
 
 // These keep a run short, whatever sizes the input declares.
 constexpr size_t kMostTensors = 12;
@@ -134,20 +131,20 @@ io::SourcePtr MakeSource(std::string_view pattern, int64_t size) {
 
 io::SourcePtr MakeSource(std::string_view bytes) { return MakeSource(bytes, std::ssize(bytes)); }
 
-void Exercise(formats::Catalog catalog) {
+void Exercise(Catalog catalog) {
   std::unordered_set<std::string_view> names;
-  for (const formats::StoredPtr& tensor : catalog.tensors) {
+  for (const StoredPtr& tensor : catalog.tensors) {
     Require(names.insert(tensor->name).second, "names are unique");
   }
-  jobs::Source source{std::move(catalog), {}};
+  api::OpenedCheckpoint source{std::move(catalog), {}};
   source.quantization = quant::Recognise(source.catalog, {});
   const bool dequantize = !source.quantization.problem;
-  const Checkpoint checkpoint = jobs::CheckpointOf(std::move(source), dequantize);
+  const Checkpoint checkpoint = api::CheckpointOf(std::move(source), dequantize);
   const auto& tensors = checkpoint.state().tensors;
   for (size_t i = 0; i < std::min(tensors.size(), kMostTensors); ++i) Read(checkpoint, tensors[i]);
   if (checkpoint.state().source->catalog.tree == nullptr) return;
   Accepts([&] {
-    formats::PathsOfPlainValues(TreeOf(checkpoint));
+    PathsOfPlainValues(TreeOf(checkpoint));
     AliasesOf(checkpoint);
   });
 }

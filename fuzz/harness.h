@@ -4,7 +4,7 @@
 #include <string_view>
 #include <vector>
 
-#include "formats/catalog.h"
+#include "catalog/catalog.h"
 
 // What the fuzz targets share.
 namespace tensorhaul::fuzz {
@@ -28,6 +28,6 @@ io::SourcePtr MakeSource(std::string_view pattern, int64_t size);
 io::SourcePtr MakeSource(std::string_view bytes);
 
 // Checks what a catalog promises, recognises its quantization, and reads from its tensors.
-void Exercise(formats::Catalog catalog);
+void Exercise(Catalog catalog);
 
 }  // namespace tensorhaul::fuzz

@@ -10,19 +10,17 @@
 #include "base/crc.h"
 #include "base/dtypes.h"
 #include "base/fail.h"
+#include "base/little_endian.h"
+#include "formats/containers/zip/reader.h"
 #include "formats/dcp/reader.h"
-#include "formats/formats.h"
-#include "formats/little_endian.h"
-#include "formats/ranks/reader.h"
-#include "formats/sharded/place.h"
-#include "formats/zip/reader.h"
+#include "formats/registry.h"
+#include "formats/safetensors_per_rank/shard_metadata.h"
+#include "formats/torch_per_rank/reader.h"
 #include "harness.h"
 #include "tensorhaul/pack.h"
 
 namespace tensorhaul::fuzz {
 namespace {
-
-using formats::StoredTensor;
 
 std::vector<io::SourcePtr> MakeSources(std::span<const std::string_view> parts) {
   std::vector<io::SourcePtr> sources;
@@ -39,7 +37,7 @@ void Safetensors(std::string_view input) {
     const std::string file(reinterpret_cast<const char*>(&length), sizeof length);
     files.push_back(MakeSource(file + std::string(parts[i]) + std::string(parts[i + 1])));
   }
-  Exercise(files.size() > 1 ? formats::sharded::Join(files, "input")
+  Exercise(files.size() > 1 ? formats::safetensors_per_rank::Join(files, "input")
                             : formats::ReadFile(files.empty() ? MakeSource(input) : files[0]));
 }
 
@@ -52,8 +50,7 @@ void Zip(std::string_view input) {
     constexpr size_t kNameSizeAt = 24;
     constexpr size_t kNameAt = 42;
     if (entry.size() < kNameAt) continue;
-    const std::string name(
-        entry.substr(kNameAt, formats::ReadLittle(entry.substr(kNameSizeAt, 2))));
+    const std::string name(entry.substr(kNameAt, ReadLittle(entry.substr(kNameSizeAt, 2))));
     if (archive.Has(name)) Accepts([&] { archive.Read(name, 1 << 20); });
   }
   Exercise(formats::ReadFile(file));
@@ -62,7 +59,8 @@ void Zip(std::string_view input) {
 // One torch.save file, or each rank's. The legacy layout has neither checksums nor offsets.
 void Pickle(std::string_view input) {
   const auto files = MakeSources(Split(input));
-  Exercise(files.size() > 1 ? formats::ranks::Merge(files, "input") : formats::ReadFile(files[0]));
+  Exercise(files.size() > 1 ? formats::torch_per_rank::Merge(files, "input")
+                            : formats::ReadFile(files[0]));
 }
 
 // For each rank, its metadata and then its data file.
@@ -77,7 +75,7 @@ void Dcp(std::string_view input) {
 }
 
 // From "NAME DTYPE SIZE...", with bytes that repeat `pattern`. Null if that is no tensor.
-formats::StoredPtr MakeTensor(std::span<const std::string_view> words, std::string_view pattern) {
+StoredPtr MakeTensor(std::span<const std::string_view> words, std::string_view pattern) {
   const auto dtype = words.size() > 1 ? DTypeFromName(words[1]) : std::nullopt;
   if (!dtype || IsBitPacked(*dtype)) return nullptr;
   Dims shape;
@@ -94,7 +92,7 @@ formats::StoredPtr MakeTensor(std::span<const std::string_view> words, std::stri
 // one word is a key of the file's metadata.
 void Quantization(std::string_view input) {
   const auto parts = Split(input);
-  formats::Catalog catalog;
+  Catalog catalog;
   catalog.config = Json::Parse(parts[0], "config.json");
   const std::string dumped = catalog.config.Dump(2);
   Require(Accepts([&] { Require(Json::Parse(dumped, "").Dump(2) == dumped, "JSON is kept"); }),

@@ -3,32 +3,33 @@
 #include "common.h"
 #include "match.h"
 #include "ranges.h"
-#include "tensorhaul/internal/stream.h"
+#include "tensorhaul/internal/batch_reader.h"
 
 namespace tensorhaul::binding {
 namespace {
 
-using internal::Stream;
+using internal::BatchReader;
 
 // A tensor, a dtype, a selection and a receiver.
 using RequestFields = std::tuple<View, std::string, std::optional<Ranges>, int64_t>;
 // A request, an origin, a shape and an offset.
 using PieceFields = std::tuple<size_t, Dims, Dims, int64_t>;
 
-void InitStream(Stream* self, const std::vector<RequestFields>& fields, int64_t batch_bytes) {
-  std::vector<internal::StreamRequest> requests;
+void InitStream(BatchReader* self, const std::vector<RequestFields>& fields, int64_t batch_bytes) {
+  std::vector<internal::BatchRequest> requests;
   requests.reserve(fields.size());
   for (const auto& [view, dtype, ranges, receiver] : fields) {
     requests.push_back({view, ParseDType(dtype), ToSelection(ranges), receiver});
   }
   const nb::gil_scoped_release released;
-  new (self) Stream(requests, batch_bytes);
+  new (self) BatchReader(requests, batch_bytes);
 }
 
 // For each batch: its receivers, pieces and size.
-std::vector<std::tuple<Dims, std::vector<PieceFields>, int64_t>> Batches(const Stream& stream) {
+std::vector<std::tuple<Dims, std::vector<PieceFields>, int64_t>> Batches(
+    const BatchReader& stream) {
   std::vector<std::tuple<Dims, std::vector<PieceFields>, int64_t>> batches;
-  for (const Stream::Batch& batch : stream.batches()) {
+  for (const BatchReader::Batch& batch : stream.batches()) {
     std::vector<PieceFields> pieces;
     pieces.reserve(batch.pieces.size());
     for (const auto& [request, origin, shape, offset] : batch.pieces) {
@@ -41,20 +42,21 @@ std::vector<std::tuple<Dims, std::vector<PieceFields>, int64_t>> Batches(const S
 
 void BindStream(nb::module_& module) {
   using Bytes = nb::ndarray<uint8_t, nb::device::cpu, nb::c_contig>;
-  nb::class_<Stream>(module, "Stream")
+  nb::class_<BatchReader>(module, "Stream")
       .def("__init__", InitStream, "requests"_a, "batch_bytes"_a)
       .def("batches", Batches)
-      .def("first_equal", &Stream::first_equal)
+      .def("first_equal", &BatchReader::first_equal)
       .def(
           "read",
-          [](Stream& self, size_t batch, const Bytes& buffer, std::optional<int> threads) {
+          [](BatchReader& self, size_t batch, const Bytes& buffer, std::optional<int> threads) {
             const nb::gil_scoped_release released;
             self.Read(batch, std::as_writable_bytes(std::span(buffer.data(), buffer.size())),
                       MakeJob(threads));
           },
           "batch"_a, "buffer"_a.noconvert(), "threads"_a.none())
       .def(
-          "finish", [](Stream& self, std::optional<int> threads) { self.Finish(MakeJob(threads)); },
+          "finish",
+          [](BatchReader& self, std::optional<int> threads) { self.Finish(MakeJob(threads)); },
           "threads"_a.none(), Released());
 }
 

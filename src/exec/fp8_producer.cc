@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "base/fail.h"
-#include "exec/field_box.h"
+#include "exec/decode/code_tile.h"
 #include "exec/reader.h"
 #include "kernels/minifloat.h"
 #include "plan/tiling.h"
@@ -37,13 +37,13 @@ class BlockFp8Producer final : public Producer {
         path_(std::move(path)),
         errors_(errors) {}
 
-  std::vector<formats::TensorSpec> specs() const override {
+  std::vector<TensorSpec> specs() const override {
     const Dims grid = InBlocks(tensor_.shape);
     return {{tensor_.name, DType::kF8E4M3, tensor_.shape, ElementCount(tensor_.shape), group_},
             {tensor_.name + "_scale_inv", DType::kF32, grid, ElementCount(grid) * 4, group_}};
   }
 
-  void Announce(Audit& audit) const override { audit.Expect(tensor_); }
+  void Announce(IntegrityCheck& integrity) const override { integrity.Expect(tensor_); }
 
   int64_t Divide(int64_t budget) override {
     const int64_t block_bytes = kFp8Block * kFp8Block * ElementSize(dtype_);
@@ -60,12 +60,14 @@ class BlockFp8Producer final : public Producer {
     return plan::ExtentsOf(tensor_, plan::GridCell(tensor_.shape, band_, task));
   }
 
-  void Produce(int64_t task, Worker& worker, Audit& audit, const Emit& emit) override {
+  void Produce(int64_t task, TileBuffers& buffers, IntegrityCheck& integrity,
+               const Emit& emit) override {
     const Box band = plan::GridCell(tensor_.shape, band_, task);
     const int64_t rows = band.shape.end()[-2];
     const int64_t columns = band.shape.back();
-    std::byte* const buffer = worker.slab.Get(rows * columns * ElementSize(dtype_));
-    const std::byte* const values = ReadBox(tensor_, band, dtype_, buffer, worker, audit).data();
+    std::byte* const buffer = buffers.slab.Get(rows * columns * ElementSize(dtype_));
+    const std::byte* const values =
+        ReadBox(tensor_, band, dtype_, buffer, buffers, integrity).data();
 
     const std::vector<float> multipliers = FindMultipliers(values, band);
     // The codes overwrite values that have been used.

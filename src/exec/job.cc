@@ -45,16 +45,16 @@ class DefaultFloatEnvironment {
 };
 
 // Lends workers to threads, of which there may be more.
-class WorkerPool {
+class BufferPool {
  public:
-  explicit WorkerPool(std::vector<Worker>& workers) {
-    for (Worker& worker : workers) idle_.push_back(&worker);
+  explicit BufferPool(std::vector<TileBuffers>& buffers) {
+    for (TileBuffers& own : buffers) idle_.push_back(&own);
   }
 
   // Holds a worker while it lives.
   class Loan {
    public:
-    explicit Loan(WorkerPool& pool) : pool_(pool) {
+    explicit Loan(BufferPool& pool) : pool_(pool) {
       std::unique_lock lock(pool.mutex_);
       pool.returned_.wait(lock, [&] { return !pool.idle_.empty(); });
       worker_ = pool.idle_.back();
@@ -68,17 +68,17 @@ class WorkerPool {
       pool_.returned_.notify_one();
     }
 
-    Worker& worker() const { return *worker_; }
+    TileBuffers& buffers() const { return *worker_; }
 
    private:
-    WorkerPool& pool_;
-    Worker* worker_;
+    BufferPool& pool_;
+    TileBuffers* worker_;
   };
 
  private:
   std::mutex mutex_;
   std::condition_variable returned_;
-  std::vector<Worker*> idle_;
+  std::vector<TileBuffers*> idle_;
 };
 
 }  // namespace
@@ -96,15 +96,15 @@ Job::Job(const JobOptions& options, int64_t total_bytes)
   const int64_t threads =
       std::min({int64_t{options.threads > 0 ? options.threads : DefaultThreads()},
                 options.max_memory / kMinMemory, 1 + (total_bytes / kBytesWorthAThread)});
-  workers_.resize(threads);
+  buffers_.resize(threads);
   slab_budget_ = (options.max_memory / threads) - kTileMemory;
 }
 
-void Job::ParallelFor(int64_t count, const std::function<void(int64_t, Worker&)>& task,
+void Job::ParallelFor(int64_t count, const std::function<void(int64_t, TileBuffers&)>& task,
                       const Prefetch& prefetch) {
   std::atomic<int64_t> next = 0;
   std::exception_ptr failure;
-  WorkerPool pool(workers_);
+  BufferPool pool(buffers_);
   std::vector<std::jthread> helpers;
   std::function<void(bool)> work;
   int64_t started = 1;
@@ -127,8 +127,8 @@ void Job::ParallelFor(int64_t count, const std::function<void(int64_t, Worker&)>
             start_threads(std::min(kReadsInFlight, options_.max_memory / kMemoryPerRead));
           prefetch.fetch(index);
         }
-        const WorkerPool::Loan loan(pool);
-        task(index, loan.worker());
+        const BufferPool::Loan loan(pool);
+        task(index, loan.buffers());
       }
     } catch (...) {
       if (!stopping_.exchange(true)) failure = std::current_exception();

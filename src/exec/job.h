@@ -13,7 +13,7 @@
 namespace tensorhaul::exec {
 
 // One thread's working memory. Each buffer has one user, so that the stages can nest.
-struct Worker {
+struct TileBuffers {
   Scratch fetched;  // Bytes as they lie in a file.
   Scratch values;   // A tile on its way to a strided destination.
   Scratch codes;
@@ -39,7 +39,7 @@ class Job {
   // environment. The first exception stops the rest, and is rethrown once all threads have ended.
   // Once a task is cold, each is fetched first, and more threads join to keep the disk busy; still
   // no more than threads() tasks run at once.
-  void ParallelFor(int64_t count, const std::function<void(int64_t, Worker&)>& task,
+  void ParallelFor(int64_t count, const std::function<void(int64_t, TileBuffers&)>& task,
                    const Prefetch& prefetch = {});
 
   void AddProgress(int64_t bytes) { done_bytes_.fetch_add(bytes, std::memory_order_relaxed); }
@@ -54,7 +54,7 @@ class Job {
     if (options_.warn) options_.warn(message);
   }
 
-  int threads() const { return static_cast<int>(workers_.size()); }
+  int threads() const { return static_cast<int>(buffers_.size()); }
   // The bytes that each worker may hold besides its tiles.
   int64_t slab_budget() const { return slab_budget_; }
 
@@ -62,7 +62,7 @@ class Job {
   JobOptions options_;
   int64_t total_bytes_;
   int64_t slab_budget_;
-  std::vector<Worker> workers_;
+  std::vector<TileBuffers> buffers_;
   std::thread::id owner_ = std::this_thread::get_id();
   std::chrono::steady_clock::time_point last_report_ = std::chrono::steady_clock::now();
   std::atomic<int64_t> done_bytes_ = 0;

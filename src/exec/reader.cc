@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
-#include "exec/decoder.h"
+#include "exec/decode/dequantize_tile.h"
 #include "exec/prefetch.h"
 #include "kernels/kernels.h"
 
@@ -11,7 +11,7 @@ namespace tensorhaul::exec {
 namespace {
 
 // Above this, a job's output would not stay in the cache anyway.
-constexpr int64_t kStreamingBytes = int64_t{8} << 20;
+constexpr int64_t kNonTemporalBytes = int64_t{8} << 20;
 constexpr int64_t kPrefetchBytes = int64_t{1} << 20;
 
 // Several tasks for each thread, but large ones, so that two rarely fault on the same huge page.
@@ -20,15 +20,14 @@ int64_t TaskBytes(int64_t total, int64_t threads) {
   return std::min(share, std::clamp(share / 4, int64_t{2} << 20, int64_t{8} << 20));
 }
 
-void RunTiles(const plan::Block& block, int64_t first, int64_t end, const TileContext& context) {
+void RunTiles(const plan::Copy& copy, int64_t first, int64_t end, const TileContext& context) {
   try {
     for (int64_t i = first; i < end; ++i) {
-      (block.quantized != nullptr ? RunQuantizedTile : RunStoredTile)(block, block.Tile(i),
-                                                                      context);
+      (copy.quantized != nullptr ? RunQuantizedTile : RunStoredTile)(copy, copy.Tile(i), context);
     }
   } catch (const Error& error) {
     throw Error(error.kind(), "",
-                fmt::format("{} (reading tensor {})", error.what(), Quoted(*block.name)),
+                fmt::format("{} (reading tensor {})", error.what(), Quoted(*copy.name)),
                 error.system_error());
   }
 }
@@ -58,17 +57,17 @@ class Tasks {
 
   // Calls visit(block, first tile, end) for each block of a task.
   template <typename Visit>
-  void ForEachBlock(int64_t task, const Visit& visit) const {
+  void ForEachCopy(int64_t task, const Visit& visit) const {
     const Start end = starts_[task + 1];
-    for (Start at = starts_[task]; at < end; at = {at.block + 1, 0}) {
-      const plan::Block& block = plan_[at.block];
-      visit(block, at.tile, at.block == end.block ? end.tile : block.TileCount());
+    for (Start at = starts_[task]; at < end; at = {at.copy + 1, 0}) {
+      const plan::Copy& copy = plan_[at.copy];
+      visit(copy, at.tile, at.copy == end.copy ? end.tile : copy.TileCount());
     }
   }
 
  private:
   struct Start {
-    size_t block;
+    size_t copy;
     int64_t tile;
     auto operator<=>(const Start&) const = default;
   };
@@ -82,43 +81,46 @@ class Tasks {
 void RunPlan(plan::Plan plan, PlanOptions how, const JobOptions& options) {
   plan::SortByPosition(plan);
   int64_t total = 0;
-  for (const plan::Block& block : plan) total += block.destination_bytes();
+  for (const plan::Copy& copy : plan) total += copy.destination_bytes();
   Job job(options, total);
-  Audit audit(how.check_records);
-  audit.Expect(plan);
+  IntegrityCheck integrity(how.check_records);
+  integrity.Expect(plan);
 
   const Tasks tasks(plan, TaskBytes(total, job.threads()));
-  const bool stream = total >= kStreamingBytes;
+  const bool non_temporal = total >= kNonTemporalBytes;
   const auto extents_of = [&](int64_t task) {
     plan::Extents extents;
-    tasks.ForEachBlock(task, [&](const plan::Block& block, int64_t first, int64_t end) {
-      plan::AddExtents(extents, block, first, end);
+    tasks.ForEachCopy(task, [&](const plan::Copy& copy, int64_t first, int64_t end) {
+      plan::AddExtents(extents, copy, first, end);
     });
     return extents;
   };
-  const auto run = [&](int64_t task, Worker& worker) {
-    Windows windows(total < kPrefetchBytes ? plan::Extents() : extents_of(task), job.slab_budget());
-    tasks.ForEachBlock(task, [&](const plan::Block& block, int64_t first, int64_t end) {
-      RunTiles(block, first, end, {worker, audit, stream, how.fresh_memory, &windows});
-      job.AddProgress(block.destination_bytes() / block.TileCount() * (end - first));
+  const auto run = [&](int64_t task, TileBuffers& buffers) {
+    MappedRangeCache mapped_ranges(total < kPrefetchBytes ? plan::Extents() : extents_of(task),
+                                   job.slab_budget());
+    tasks.ForEachCopy(task, [&](const plan::Copy& copy, int64_t first, int64_t end) {
+      RunTiles(copy, first, end,
+               {buffers, integrity, non_temporal, how.fresh_memory, &mapped_ranges});
+      job.AddProgress(copy.destination_bytes() / copy.TileCount() * (end - first));
     });
-    if (stream) kernels::BestKernels().fence();
+    if (non_temporal) kernels::BestKernels().fence();
   };
   job.ParallelFor(tasks.count(), run,
                   total < kPrefetchBytes
                       ? Prefetch()
-                      : PrefetchExtents(extents_of, total >= audit.file_bytes() / 2));
-  audit.Finish(job);
+                      : PrefetchExtents(extents_of, total >= integrity.file_bytes() / 2));
+  integrity.Finish(job);
 }
 
 std::span<const std::byte> ReadBox(const views::LogicalTensor& tensor, const Box& box, DType dtype,
-                                   std::byte* buffer, Worker& worker, Audit& audit) {
+                                   std::byte* buffer, TileBuffers& buffers,
+                                   IntegrityCheck& integrity) {
   plan::Plan plan;
   plan::AddRead(plan, tensor, plan::SelectBox(box), {buffer, dtype, box.shape});
   const size_t bytes = ElementCount(box.shape) * ElementSize(dtype);
-  const TileContext context{worker, audit};
+  const TileContext context{buffers, integrity};
   if (const std::byte* found = FindWhole(plan, context)) return {found, bytes};
-  for (const plan::Block& block : plan) RunTiles(block, 0, block.TileCount(), context);
+  for (const plan::Copy& copy : plan) RunTiles(copy, 0, copy.TileCount(), context);
   return {buffer, bytes};
 }
 

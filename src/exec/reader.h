@@ -2,9 +2,9 @@
 
 #include <span>
 
-#include "exec/audit.h"
+#include "exec/integrity_check.h"
 #include "exec/job.h"
-#include "plan/plan.h"
+#include "plan/read_plan.h"
 
 namespace tensorhaul::exec {
 
@@ -19,6 +19,7 @@ void RunPlan(plan::Plan plan, PlanOptions how, const JobOptions& options);
 // The row-major bytes of a box of `tensor` as `dtype`, read on this thread into `buffer`, or found
 // where they already lie in memory. The audit must expect the tensor.
 std::span<const std::byte> ReadBox(const views::LogicalTensor& tensor, const Box& box, DType dtype,
-                                   std::byte* buffer, Worker& worker, Audit& audit);
+                                   std::byte* buffer, TileBuffers& buffers,
+                                   IntegrityCheck& integrity);
 
 }  // namespace tensorhaul::exec

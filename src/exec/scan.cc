@@ -10,7 +10,7 @@
 
 namespace tensorhaul::exec {
 
-void Scan(std::span<const Readings> groups, Audit& audit, const JobOptions& options,
+void Scan(std::span<const Readings> groups, IntegrityCheck& integrity, const JobOptions& options,
           const ScanVisitor& visit) {
   constexpr int64_t kLine = 64;
   Dims widths;  // Of one element of each reading together.
@@ -43,20 +43,20 @@ void Scan(std::span<const Readings> groups, Audit& audit, const JobOptions& opti
     }
     return extents;
   };
-  const auto run = [&](int64_t task, Worker& worker) {
+  const auto run = [&](int64_t task, TileBuffers& buffers) {
     const auto [g, slab] = locate(task);
     const int64_t count = ElementCount(slab.shape);
-    std::byte* buffer = worker.slab.Get((count * widths[g]) + (kLine * std::ssize(groups[g])));
+    std::byte* buffer = buffers.slab.Get((count * widths[g]) + (kLine * std::ssize(groups[g])));
     std::vector<std::span<const std::byte>> runs;
     for (const Reading& reading : groups[g]) {
-      runs.push_back(ReadBox(*reading.tensor, slab, reading.dtype, buffer, worker, audit));
+      runs.push_back(ReadBox(*reading.tensor, slab, reading.dtype, buffer, buffers, integrity));
       buffer += CeilDiv(std::ssize(runs.back()), kLine) * kLine;
     }
     visit(g, runs);
     job.AddProgress(count * widths[g]);
   };
   job.ParallelFor(tasks.count(), run, PrefetchExtents(extents_of, true));
-  audit.Finish(job);
+  integrity.Finish(job);
 }
 
 }  // namespace tensorhaul::exec

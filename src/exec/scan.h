@@ -4,7 +4,7 @@
 #include <span>
 #include <vector>
 
-#include "exec/audit.h"
+#include "exec/integrity_check.h"
 #include "views/logical.h"
 
 namespace tensorhaul::exec {
@@ -24,7 +24,7 @@ using ScanVisitor =
 
 // Streams every element past `visit`, within the job's budget. The audit must expect the tensors;
 // it is finished here.
-void Scan(std::span<const Readings> groups, Audit& audit, const JobOptions& options,
+void Scan(std::span<const Readings> groups, IntegrityCheck& integrity, const JobOptions& options,
           const ScanVisitor& visit);
 
 }  // namespace tensorhaul::exec

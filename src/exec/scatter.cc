@@ -8,7 +8,7 @@ namespace {
 // Picks a share's bytes out of a range of its tensor's. They are one range of the share's too.
 class Picker {
  public:
-  Picker(const formats::TensorSpec& spec, const Selection& selection)
+  Picker(const TensorSpec& spec, const Selection& selection)
       : selection_(selection), strides_(RowMajorStrides(spec.shape)) {
     const Dims shape = SelectedShape(selection);
     own_strides_ = RowMajorStrides(shape);
@@ -80,15 +80,15 @@ class Picker {
 
 void Scatter(const Producers& producers, const std::vector<std::vector<Share>>& shares,
              bool check_records, const JobOptions& options) {
-  const std::vector<formats::TensorSpec> specs = SpecsOf(producers);
+  const std::vector<TensorSpec> specs = SpecsOf(producers);
   int64_t total = 0;
-  for (const formats::TensorSpec& spec : specs) total += spec.size_bytes;
+  for (const TensorSpec& spec : specs) total += spec.size_bytes;
   Job job(options, total);
-  Audit audit(check_records);
+  IntegrityCheck integrity(check_records);
   std::vector<size_t> all;
   std::vector<size_t> first_output = {0};
   for (const auto& producer : producers) {
-    producer->Announce(audit);
+    producer->Announce(integrity);
     all.push_back(all.size());
     first_output.push_back(first_output.back() + producer->specs().size());
   }
@@ -105,8 +105,8 @@ void Scatter(const Producers& producers, const std::vector<std::vector<Share>>& 
     job.AddProgress(std::ssize(bytes));
   };
   // The other half of the budget is for gathering.
-  RunProducers(producers, all, job.slab_budget() / 2, job, audit, emit);
-  audit.Finish(job);
+  RunProducers(producers, all, job.slab_budget() / 2, job, integrity, emit);
+  integrity.Finish(job);
 }
 
 }  // namespace tensorhaul::exec

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "exec/writer.h"
-#include "io/output_file.h"
+#include "io/local/output_file.h"
 #include "tensorhaul/sharding.h"
 
 namespace tensorhaul::exec {

@@ -19,12 +19,12 @@ class TensorProducer final : public Producer {
   TensorProducer(views::LogicalTensor tensor, DType dtype, int64_t group)
       : tensor_(std::move(tensor)), dtype_(dtype), group_(group) {}
 
-  std::vector<formats::TensorSpec> specs() const override {
+  std::vector<TensorSpec> specs() const override {
     return {{tensor_.name, dtype_, tensor_.declared_shape(),
              ElementCount(tensor_.shape) * ElementSize(dtype_), group_}};
   }
 
-  void Announce(Audit& audit) const override { audit.Expect(tensor_); }
+  void Announce(IntegrityCheck& integrity) const override { integrity.Expect(tensor_); }
 
   int64_t Divide(int64_t budget) override {
     slabs_.emplace(tensor_.shape, plan::GoodSlabBytes(tensor_, budget) / ElementSize(dtype_));
@@ -35,14 +35,16 @@ class TensorProducer final : public Producer {
     return plan::ExtentsOf(tensor_, slabs_->At(task));
   }
 
-  void Produce(int64_t task, Worker& worker, Audit& audit, const Emit& emit) override {
+  void Produce(int64_t task, TileBuffers& buffers, IntegrityCheck& integrity,
+               const Emit& emit) override {
     const Box slab = slabs_->At(task);
-    std::byte* const buffer = worker.slab.Get(ElementCount(slab.shape) * ElementSize(dtype_));
-    const auto bytes = ReadBox(tensor_, slab, dtype_, buffer, worker, audit);
+    std::byte* const buffer = buffers.slab.Get(ElementCount(slab.shape) * ElementSize(dtype_));
+    const auto bytes = ReadBox(tensor_, slab, dtype_, buffer, buffers, integrity);
     // Decoding has no cast of its own that would count these.
     if (dtype_ == DType::kF16 && tensor_.role == views::LogicalTensor::Role::kDequantized) {
-      audit.overflows().Add(tensor_.name, dtype_,
-                            kernels::CountInfiniteHalves(bytes.data(), ElementCount(slab.shape)));
+      integrity.overflows().Add(
+          tensor_.name, dtype_,
+          kernels::CountInfiniteHalves(bytes.data(), ElementCount(slab.shape)));
     }
     emit(0, slabs_->Start(slab) * ElementSize(dtype_), bytes);
   }
@@ -56,35 +58,35 @@ class TensorProducer final : public Producer {
 
 class LayoutWriter {
  public:
-  LayoutWriter(const formats::Layout& layout, const Producers& producers, bool check_records)
-      : producers_(producers), audit_(check_records) {
+  LayoutWriter(const Layout& layout, const Producers& producers, bool check_records)
+      : producers_(producers), integrity_(check_records) {
     for (size_t p = 0; p < producers.size(); ++p) {
       first_output_.push_back(outputs_.size());
       for (const auto& spec : producers[p]->specs()) outputs_.push_back({p, spec.size_bytes});
     }
     // A writer leaves out the tensors that it stores as aliases of others.
     std::vector<bool> announced(producers.size());
-    for (const formats::FileLayout& file : layout) {
+    for (const FileLayout& file : layout) {
       for (const auto& slot : file.slots) {
         const Output& output = outputs_[slot.tensor];
         tensor_bytes_ += output.size;
-        if (!announced[output.producer]) producers[output.producer]->Announce(audit_);
+        if (!announced[output.producer]) producers[output.producer]->Announce(integrity_);
         announced[output.producer] = true;
       }
     }
   }
 
   int64_t tensor_bytes() const { return tensor_bytes_; }
-  Audit& audit() { return audit_; }
+  IntegrityCheck& integrity() { return integrity_; }
 
-  void Write(const formats::FileLayout& layout, io::OutputFile file, Job& job) {
+  void Write(const FileLayout& layout, io::OutputFile file, Job& job) {
     file.Reserve(layout.size);
     std::vector<CrcAccumulator> crcs(layout.needs_crcs ? layout.slots.size() : 0);
     WriteSlots(layout, file, crcs, job);
     std::vector<uint32_t> values(crcs.size());
     std::ranges::transform(crcs, values.begin(), &CrcAccumulator::value);
     if (layout.framing) {
-      for (const formats::Framing& framing : layout.framing(values)) {
+      for (const Framing& framing : layout.framing(values)) {
         file.WriteAt(framing.offset, io::AsBytes(framing.bytes));
       }
     }
@@ -97,7 +99,7 @@ class LayoutWriter {
     int64_t size;
   };
 
-  void WriteSlots(const formats::FileLayout& layout, const io::OutputFile& file,
+  void WriteSlots(const FileLayout& layout, const io::OutputFile& file,
                   std::vector<CrcAccumulator>& crcs, Job& job) {
     std::unordered_multimap<size_t, size_t> slots_of_output;
     std::unordered_set<size_t> seen;
@@ -118,11 +120,11 @@ class LayoutWriter {
         job.AddProgress(std::ssize(bytes));
       }
     };
-    RunProducers(producers_, order, job.slab_budget(), job, audit_, emit);
+    RunProducers(producers_, order, job.slab_budget(), job, integrity_, emit);
   }
 
   const Producers& producers_;
-  Audit audit_;
+  IntegrityCheck integrity_;
   std::vector<Output> outputs_;
   std::vector<size_t> first_output_;
   int64_t tensor_bytes_ = 0;
@@ -134,17 +136,17 @@ std::unique_ptr<Producer> ProduceTensor(views::LogicalTensor tensor, DType dtype
   return std::make_unique<TensorProducer>(std::move(tensor), dtype, group);
 }
 
-std::vector<formats::TensorSpec> SpecsOf(const Producers& producers) {
-  std::vector<formats::TensorSpec> specs;
+std::vector<TensorSpec> SpecsOf(const Producers& producers) {
+  std::vector<TensorSpec> specs;
   for (const auto& producer : producers) {
-    for (formats::TensorSpec& spec : producer->specs()) specs.push_back(std::move(spec));
+    for (TensorSpec& spec : producer->specs()) specs.push_back(std::move(spec));
   }
   return specs;
 }
 
 void RunProducers(
     const Producers& producers, std::span<const size_t> chosen, int64_t budget, Job& job,
-    Audit& audit,
+    IntegrityCheck& integrity,
     const std::function<void(size_t, size_t, int64_t, std::span<const std::byte>)>& emit) {
   TaskRanges tasks;
   for (const size_t p : chosen) tasks.AddOwner(producers[p]->Divide(budget));
@@ -152,23 +154,23 @@ void RunProducers(
     const auto [turn, own_task] = tasks.Locate(task);
     return producers[chosen[turn]]->ExtentsOf(own_task);
   };
-  const auto run = [&](int64_t task, Worker& worker) {
+  const auto run = [&](int64_t task, TileBuffers& buffers) {
     const auto [turn, own_task] = tasks.Locate(task);
     const size_t p = chosen[turn];
-    producers[p]->Produce(own_task, worker, audit, std::bind_front(std::cref(emit), p));
+    producers[p]->Produce(own_task, buffers, integrity, std::bind_front(std::cref(emit), p));
   };
   job.ParallelFor(tasks.count(), run, PrefetchExtents(extents_of, true));
 }
 
-void WriteLayout(const formats::Layout& layout, const Producers& producers, io::Staging& staging,
+void WriteLayout(const Layout& layout, const Producers& producers, io::AtomicOutput& atomic_output,
                  bool check_records, const JobOptions& options) {
   LayoutWriter writer(layout, producers, check_records);
   Job job(options, writer.tensor_bytes());
   int64_t size = 0;
-  for (const formats::FileLayout& file : layout) size += file.size;
-  staging.RequireSpace(size);
-  for (const formats::FileLayout& file : layout) writer.Write(file, staging.Create(file.name), job);
-  writer.audit().Finish(job);
+  for (const FileLayout& file : layout) size += file.size;
+  atomic_output.RequireSpace(size);
+  for (const FileLayout& file : layout) writer.Write(file, atomic_output.Create(file.name), job);
+  writer.integrity().Finish(job);
   job.Report();
 }
 

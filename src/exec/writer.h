@@ -5,10 +5,10 @@
 #include <span>
 #include <vector>
 
-#include "exec/audit.h"
+#include "catalog/file_layout.h"
+#include "exec/integrity_check.h"
 #include "exec/job.h"
-#include "formats/layout.h"
-#include "io/staging.h"
+#include "io/local/atomic_output.h"
 #include "plan/extents.h"
 #include "views/logical.h"
 
@@ -22,15 +22,16 @@ class Producer {
 
   virtual ~Producer() = default;
 
-  virtual std::vector<formats::TensorSpec> specs() const = 0;
+  virtual std::vector<TensorSpec> specs() const = 0;
   // Tells the audit what will be read. Called once, before any file is made.
-  virtual void Announce(Audit& audit) const = 0;
+  virtual void Announce(IntegrityCheck& integrity) const = 0;
   // Returns the number of tasks, none of which may hold more than `budget` bytes.
   virtual int64_t Divide(int64_t budget) = 0;
   // What a task will read, so that it can be fetched ahead.
   virtual plan::Extents ExtentsOf(int64_t task) const = 0;
   // The tasks together emit each byte of each output once.
-  virtual void Produce(int64_t task, Worker& worker, Audit& audit, const Emit& emit) = 0;
+  virtual void Produce(int64_t task, TileBuffers& buffers, IntegrityCheck& integrity,
+                       const Emit& emit) = 0;
 };
 
 using Producers = std::vector<std::unique_ptr<Producer>>;
@@ -40,17 +41,17 @@ std::unique_ptr<Producer> ProduceTensor(views::LogicalTensor tensor, DType dtype
                                         int64_t group = 0);
 
 // All outputs of all producers, in order: what a layout's slots index.
-std::vector<formats::TensorSpec> SpecsOf(const Producers& producers);
+std::vector<TensorSpec> SpecsOf(const Producers& producers);
 
 // Runs the chosen producers' tasks, in that order, each within `budget` bytes. `emit` is told the
 // producer's position too.
 void RunProducers(
     const Producers& producers, std::span<const size_t> chosen, int64_t budget, Job& job,
-    Audit& audit,
+    IntegrityCheck& integrity,
     const std::function<void(size_t, size_t, int64_t, std::span<const std::byte>)>& emit);
 
 // Writes, syncs and audits the layout's files. All that is left is to publish them.
-void WriteLayout(const formats::Layout& layout, const Producers& producers, io::Staging& staging,
+void WriteLayout(const Layout& layout, const Producers& producers, io::AtomicOutput& atomic_output,
                  bool check_records, const JobOptions& options);
 
 }  // namespace tensorhaul::exec

@@ -7,8 +7,8 @@
 #include <atomic>
 
 #include "base/fail.h"
-#include "io/page_cache.h"
-#include "io/system.h"
+#include "io/local/page_cache.h"
+#include "io/local/syscalls.h"
 
 namespace tensorhaul::io {
 namespace {
@@ -52,9 +52,9 @@ class FileSource final : public Source {
     if (error != 0) FailSystem(name_, "read", error);
   }
 
-  std::unique_ptr<Window> Map(int64_t offset, int64_t length) const override {
+  std::unique_ptr<MappedRange> Map(int64_t offset, int64_t length) const override {
     Descriptor reopened;
-    return Window::Open(Borrow(reopened), offset, length);
+    return MappedRange::Open(Borrow(reopened), offset, length);
   }
 
   bool IsCold(int64_t offset) const override {

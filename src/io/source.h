@@ -7,7 +7,7 @@
 #include <span>
 #include <string>
 
-#include "io/window.h"
+#include "io/local/mapped_range.h"
 
 namespace tensorhaul::io {
 
@@ -27,7 +27,7 @@ class Source {
   virtual const std::byte* memory() const { return nullptr; }
 
   // A range in place, if that is faster than ReadAt; else null.
-  virtual std::unique_ptr<Window> Map(int64_t /*offset*/, int64_t /*length*/) const {
+  virtual std::unique_ptr<MappedRange> Map(int64_t /*offset*/, int64_t /*length*/) const {
     return nullptr;
   }
 

@@ -190,25 +190,25 @@ bool CanCast(DType from, DType to) {
          (from < DType::kF4x2 && to < DType::kF4x2 && (IsComplex(to) || !IsComplex(from)));
 }
 
-bool Cast(DType from, const std::byte* in, DType to, std::byte* out, int64_t count, bool stream,
-          int64_t* overflows) {
+bool Cast(DType from, const std::byte* in, DType to, std::byte* out, int64_t count,
+          bool non_temporal, int64_t* overflows) {
   const int64_t in_width = ElementSize(from);
   const int64_t out_width = ElementSize(to);
   if (from == to) {
-    BestKernels().copy_rows({in, 0}, {out, 0}, 1, count * out_width, stream);
+    BestKernels().copy_rows({in, 0}, {out, 0}, 1, count * out_width, non_temporal);
     return true;
   }
   if (IsComplex(from)) {
-    return Cast(RealPart(from), in, RealPart(to), out, 2 * count, stream, overflows);
+    return Cast(RealPart(from), in, RealPart(to), out, 2 * count, non_temporal, overflows);
   }
   if (!MayOverflow(from, RealPart(to))) overflows = nullptr;
   alignas(64) std::array<std::byte, kBatch * kWidestElement> staged;
   for (int64_t i = 0; i < count; i += kBatch) {
     const int64_t size = std::min(kBatch, count - i);
-    std::byte* const batch = stream ? staged.data() : out + (i * out_width);
+    std::byte* const batch = non_temporal ? staged.data() : out + (i * out_width);
     if (!CastBatch(from, in + (i * in_width), RealPart(to), batch, size, overflows)) return false;
     if (IsComplex(to)) SpreadToComplex(batch, size, out_width / 2);
-    if (stream) {
+    if (non_temporal) {
       BestKernels().copy_rows({batch, 0}, {out + (i * out_width), 0}, 1, size * out_width, true);
     }
   }

@@ -14,7 +14,7 @@ bool CanCast(DType from, DType to);
 // value, which torch would truncate or wrap. Neither pointer needs alignment. Adds to
 // `overflows` the number of finite values that are too large for a floating `to`.
 [[nodiscard]] bool Cast(DType from, const std::byte* in, DType to, std::byte* out, int64_t count,
-                        bool stream = false, int64_t* overflows = nullptr);
+                        bool non_temporal = false, int64_t* overflows = nullptr);
 
 int64_t CountInfiniteHalves(const std::byte* values, int64_t count);
 

@@ -87,8 +87,8 @@ HWY_INLINE hn::Vec<hn::Repartition<uint16_t, Eight>> RoundToBf16(EightVec value)
 }
 
 template <typename D>
-HWY_INLINE void PutBytes(hn::Vec<D> v, D d, std::byte* out, bool stream) {
-  if (stream) {
+HWY_INLINE void PutBytes(hn::Vec<D> v, D d, std::byte* out, bool non_temporal) {
+  if (non_temporal) {
     StreamBytes(v, d, out);
   } else {
     StoreBytes(v, d, out);
@@ -96,18 +96,18 @@ HWY_INLINE void PutBytes(hn::Vec<D> v, D d, std::byte* out, bool stream) {
 }
 
 template <DType kType>
-HWY_INLINE void PutStep(EightVec first, EightVec second, std::byte* out, bool stream) {
+HWY_INLINE void PutStep(EightVec first, EightVec second, std::byte* out, bool non_temporal) {
   const hn::Repartition<uint16_t, Eight> d16;
   if constexpr (kType == DType::kF32) {
-    PutBytes(first, Eight(), out, stream);
-    PutBytes(second, Eight(), out + (4 * kHalfStep), stream);
+    PutBytes(first, Eight(), out, non_temporal);
+    PutBytes(second, Eight(), out + (4 * kHalfStep), non_temporal);
   } else if constexpr (kType == DType::kBF16) {
-    PutBytes(hn::ConcatOdd(d16, RoundToBf16(second), RoundToBf16(first)), d16, out, stream);
+    PutBytes(hn::ConcatOdd(d16, RoundToBf16(second), RoundToBf16(first)), d16, out, non_temporal);
   } else {
 #if TENSORHAUL_HAS_AVX2
     const hn::Rebind<hwy::float16_t, Eight> halves;
-    PutBytes(hn::DemoteTo(halves, first), halves, out, stream);
-    PutBytes(hn::DemoteTo(halves, second), halves, out + (2 * kHalfStep), stream);
+    PutBytes(hn::DemoteTo(halves, first), halves, out, non_temporal);
+    PutBytes(hn::DemoteTo(halves, second), halves, out + (2 * kHalfStep), non_temporal);
 #else
     StoreFloatsAs<kType>(first, out);
     StoreFloatsAs<kType>(second, out + (2 * kHalfStep));
@@ -116,12 +116,13 @@ HWY_INLINE void PutStep(EightVec first, EightVec second, std::byte* out, bool st
 }
 
 template <DType kType>
-void DequantizeAs(const float* codes, int64_t count, Scaling scaling, std::byte* out, bool stream) {
+void DequantizeAs(const float* codes, int64_t count, Scaling scaling, std::byte* out,
+                  bool non_temporal) {
   constexpr int64_t kWidth = kType == DType::kF32 ? 4 : 2;
   const Eight d;
   const EightVec factor = hn::Set(d, scaling.factor);
   const auto streams_at = [&](int64_t i) {
-    return stream && reinterpret_cast<uintptr_t>(out + (i * kWidth)) % sizeof(EightVec) == 0;
+    return non_temporal && reinterpret_cast<uintptr_t>(out + (i * kWidth)) % sizeof(EightVec) == 0;
   };
   int64_t i = 0;
   if (scaling.groups.first == 1 && scaling.groups.size == 1) {
@@ -160,13 +161,13 @@ void DequantizeAs(const float* codes, int64_t count, Scaling scaling, std::byte*
 }
 
 void Dequantize(const float* codes, int64_t count, const Scaling& scaling, DType to, std::byte* out,
-                bool stream) {
+                bool non_temporal) {
   if (to == DType::kBF16) {
-    DequantizeAs<DType::kBF16>(codes, count, scaling, out, stream);
+    DequantizeAs<DType::kBF16>(codes, count, scaling, out, non_temporal);
   } else if (to == DType::kF16) {
-    DequantizeAs<DType::kF16>(codes, count, scaling, out, stream);
+    DequantizeAs<DType::kF16>(codes, count, scaling, out, non_temporal);
   } else {
-    DequantizeAs<DType::kF32>(codes, count, scaling, out, stream);
+    DequantizeAs<DType::kF32>(codes, count, scaling, out, non_temporal);
   }
 }
 

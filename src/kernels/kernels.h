@@ -57,8 +57,8 @@ using Rows = BasicRows<std::byte>;
 using ConstRows = BasicRows<const std::byte>;
 
 // The inner loops, for one instruction set. Every set gives the bits of ScalarKernels(). Byte
-// pointers need no alignment. `stream` allows stores that bypass the cache; call `fence` before
-// another thread may read what they wrote.
+// pointers need no alignment. `non_temporal` allows stores that bypass the cache; call `fence`
+// before another thread may read what they wrote.
 struct Kernels {
   const char* name;
 
@@ -74,7 +74,7 @@ struct Kernels {
   // times the code; the larger codes differ from those only by a power of two, so the scale must be
   // far from the ends of the range. Returns false, with `out` unspecified, if a code is NaN.
   bool (*expand_e4m3)(const std::byte* codes, int64_t count, const std::byte* tables, Groups groups,
-                      std::byte* out, bool stream);
+                      std::byte* out, bool non_temporal);
   // Looks up 4-bit codes, low nibble first. Group g uses table `table_ids[g]`, of `width` (2 or 4)
   // planes.
   void (*lookup_nibbles)(const std::byte* codes, int64_t count, const std::byte* tables,
@@ -82,13 +82,13 @@ struct Kernels {
 
   // out[c][r] = in[r][c], for elements of `width` bytes.
   void (*transpose)(ConstRows in, Rows out, int64_t rows, int64_t columns, int64_t width);
-  void (*copy_rows)(ConstRows in, Rows out, int64_t rows, int64_t bytes, bool stream);
+  void (*copy_rows)(ConstRows in, Rows out, int64_t rows, int64_t bytes, bool non_temporal);
   void (*fence)();
 
   // (code - zero) * scale * factor, with `scale`'s one NaN, rounded to bfloat16, float16 or
   // float32.
   void (*dequantize)(const float* codes, int64_t count, const Scaling& scaling, DType to,
-                     std::byte* out, bool stream);
+                     std::byte* out, bool non_temporal);
   // The first `count` fields of one stream.
   void (*unpack_row)(const std::byte* in, int64_t count, FieldFormat format, float* out);
   // The unsigned field at bit `shift` of each of a row of 32-bit words. It may end in the next row.

@@ -74,8 +74,8 @@ HWY_INLINE void StreamRow(const std::byte* in, std::byte* out, int64_t bytes) {
   if (i < bytes) std::memcpy(out + i, in + i, bytes - i);
 }
 
-void CopyRows(ConstRows in, Rows out, int64_t rows, int64_t bytes, bool stream) {
-  if (!stream) {
+void CopyRows(ConstRows in, Rows out, int64_t rows, int64_t bytes, bool non_temporal) {
+  if (!non_temporal) {
     ScalarKernels().copy_rows(in, out, rows, bytes, false);
     return;
   }

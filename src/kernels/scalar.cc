@@ -105,7 +105,7 @@ void Scale(float* values, int64_t count, const float* scales, Groups groups) {
 }
 
 bool ExpandE4m3(const std::byte* codes, int64_t count, const std::byte* tables, Groups groups,
-                std::byte* out, bool /*stream*/) {
+                std::byte* out, bool /*non_temporal*/) {
   for (int64_t i = 0; i < count; ++i) {
     const int code = std::to_integer<int>(codes[i]);
     if ((code & 0x7F) == 0x7F) return false;
@@ -140,14 +140,14 @@ void Transpose(ConstRows in, Rows out, int64_t rows, int64_t columns, int64_t wi
   }
 }
 
-void CopyRows(ConstRows in, Rows out, int64_t rows, int64_t bytes, bool /*stream*/) {
+void CopyRows(ConstRows in, Rows out, int64_t rows, int64_t bytes, bool /*non_temporal*/) {
   for (int64_t r = 0; r < rows; ++r) {
     std::memcpy(out.data + (r * out.stride), in.data + (r * in.stride), bytes);
   }
 }
 
 void Dequantize(const float* codes, int64_t count, const Scaling& scaling, DType to, std::byte* out,
-                bool /*stream*/) {
+                bool /*non_temporal*/) {
   for (int64_t i = 0; i < count; ++i) {
     const int64_t group = GroupOf(i, scaling.groups);
     const float zero = scaling.zeros != nullptr ? scaling.zeros[group] : 0;

@@ -12,7 +12,7 @@ namespace {
 
 // Transposes into a small buffer first, so that `out` is written in runs of whole cache lines.
 void TransposeInPanels(ConstRows in, Rows out, int64_t rows, int64_t columns, int64_t width,
-                       bool stream) {
+                       bool non_temporal) {
   constexpr int64_t kReadBytes = 64;
   constexpr int64_t kWrittenBytes = 256;
   alignas(64) std::array<std::byte, kReadBytes * kWrittenBytes> panel;
@@ -25,7 +25,7 @@ void TransposeInPanels(ConstRows in, Rows out, int64_t rows, int64_t columns, in
                         {panel.data(), kWrittenBytes}, panel_rows, panel_columns, width);
       kernels.copy_rows({panel.data(), kWrittenBytes},
                         {out.data + (c * out.stride) + (r * width), out.stride}, panel_columns,
-                        panel_rows * width, stream);
+                        panel_rows * width, non_temporal);
     }
   }
 }
@@ -52,7 +52,7 @@ void Gather(ConstRows in, Rows out, int64_t count, int64_t width) {
 }  // namespace
 
 void CopyStrided(const Dims& shape, int64_t width, const std::byte* in, const Dims& in_strides,
-                 std::byte* out, const Dims& out_strides, bool stream) {
+                 std::byte* out, const Dims& out_strides, bool non_temporal) {
   const size_t last = shape.size() - 1;
   // The dimension that a transpose would make contiguous, or `last` if none is called for.
   size_t across = last;
@@ -67,9 +67,9 @@ void CopyStrided(const Dims& shape, int64_t width, const std::byte* in, const Di
     std::byte* const to = out + (Dot(index, out_strides) * width);
     if (across != last) {
       TransposeInPanels({from, in_strides[across] * width}, {to, out_strides[last] * width},
-                        shape[across], shape[last], width, stream);
+                        shape[across], shape[last], width, non_temporal);
     } else if (in_strides[last] == 1 && out_strides[last] == 1) {
-      BestKernels().copy_rows({from, 0}, {to, 0}, 1, shape[last] * width, stream);
+      BestKernels().copy_rows({from, 0}, {to, 0}, 1, shape[last] * width, non_temporal);
     } else {
       Gather({from, in_strides[last] * width}, {to, out_strides[last] * width}, shape[last], width);
     }

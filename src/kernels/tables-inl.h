@@ -39,7 +39,7 @@ HWY_INLINE void ExpandLanes(const std::byte* codes, TableVec low_plane, TableVec
 }
 
 bool ExpandE4m3(const std::byte* codes, int64_t count, const std::byte* tables, Groups groups,
-                std::byte* out, bool stream) {
+                std::byte* out, bool non_temporal) {
   const TableBytes d;
   TableVec largest = hn::Zero(d);
   const auto next_plane = [&]() HWY_ATTR {
@@ -48,7 +48,7 @@ bool ExpandE4m3(const std::byte* codes, int64_t count, const std::byte* tables, 
   };
   // Streaming pays only for whole cache lines.
   const auto streams_at = [&](int64_t i) {
-    return stream && reinterpret_cast<uintptr_t>(out + (2 * i)) % kCacheLine == 0;
+    return non_temporal && reinterpret_cast<uintptr_t>(out + (2 * i)) % kCacheLine == 0;
   };
   int64_t i = 0;
   // The usual block is so short that the general loop's bookkeeping would show.

@@ -5,11 +5,9 @@
 #include <unordered_map>
 
 #include "base/fail.h"
-#include "views/experts.h"
+#include "model/experts.h"
 
 namespace tensorhaul::model {
-
-using views::NumberedExpert;
 
 std::vector<Family> FindFamilies(std::span<const std::string> names) {
   std::vector<Family> families;
@@ -42,8 +40,8 @@ std::vector<const views::LogicalTensor*> MembersOf(const Family& family,
   experts.reserve(family.members.size());
   for (const auto& [number, position] : family.members) {
     if (number != std::ssize(experts)) {
-      views::FailMissingExpert(std::ssize(experts), family.members.back().first,
-                               WithExpertNumber(first, std::ssize(experts)));
+      FailMissingExpert(std::ssize(experts), family.members.back().first,
+                        WithExpertNumber(first, std::ssize(experts)));
     }
     experts.push_back(&tensors[position]);
   }

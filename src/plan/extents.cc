@@ -27,27 +27,27 @@ void Append(Extents& extents, const Extent& extent, int64_t wanted_bytes) {
   extents.push_back(extent);
 }
 
-void AddStored(Extents& extents, const Block& block, const Box& tile) {
-  const int64_t width = ElementSize(block.dtype);
+void AddStored(Extents& extents, const Copy& copy, const Box& tile) {
+  const int64_t width = ElementSize(copy.dtype);
   Append(extents,
-         {block.chunk->source.get(), block.offset + (Dot(tile.origin, block.strides) * width),
-          StridedExtent(tile.shape, block.strides) * width},
+         {copy.chunk->source.get(), copy.offset + (Dot(tile.origin, copy.strides) * width),
+          StridedExtent(tile.shape, copy.strides) * width},
          ElementCount(tile.shape) * width);
 }
 
 // However they are packed, codes lie in about the order of their values.
-void AddQuantized(Extents& extents, const Block& block, const Box& tile) {
-  const quant::Description& weight = *block.quantized;
-  const formats::StoredTensor& codes = *weight.codes.tensor;
+void AddQuantized(Extents& extents, const Copy& copy, const Box& tile) {
+  const quant::Encoding& weight = *copy.quantized;
+  const StoredTensor& codes = *weight.codes.tensor;
   if (codes.chunks.size() != 1) return;
-  const formats::Chunk& chunk = codes.chunks[0].Located();
+  const Chunk& chunk = codes.chunks[0].Located();
   if (!IsRowMajor(chunk.box.shape, chunk.strides)) return;
   int64_t first = 0;
   int64_t last = 0;
   for (size_t d = 0; d < weight.shape.size(); ++d) {
-    const int64_t start = block.origin[d] + (tile.origin[d] * block.strides[d]);
+    const int64_t start = copy.origin[d] + (tile.origin[d] * copy.strides[d]);
     first = (first * weight.shape[d]) + start;
-    last = (last * weight.shape[d]) + start + ((tile.shape[d] - 1) * block.strides[d]);
+    last = (last * weight.shape[d]) + start + ((tile.shape[d] - 1) * copy.strides[d]);
   }
   const auto byte_of = [&](int64_t element) {
     return std::llround(static_cast<double>(element) /
@@ -62,17 +62,17 @@ void AddQuantized(Extents& extents, const Block& block, const Box& tile) {
 
 }  // namespace
 
-void AddExtents(Extents& extents, const Block& block, int64_t first, int64_t end) {
+void AddExtents(Extents& extents, const Copy& copy, int64_t first, int64_t end) {
   for (int64_t i = first; i < end; ++i) {
-    (block.quantized != nullptr ? AddQuantized : AddStored)(extents, block, block.Tile(i));
+    (copy.quantized != nullptr ? AddQuantized : AddStored)(extents, copy, copy.Tile(i));
   }
 }
 
 Extents ExtentsOf(const views::LogicalTensor& tensor, const Box& box) {
   Extents extents;
   if (ElementCount(box.shape) < kFewElements) return extents;
-  for (const Block& block : PlanWithoutDestination(tensor, box)) {
-    AddExtents(extents, block, 0, block.TileCount());
+  for (const Copy& copy : PlanWithoutDestination(tensor, box)) {
+    AddExtents(extents, copy, 0, copy.TileCount());
   }
   return extents;
 }

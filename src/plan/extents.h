@@ -3,7 +3,7 @@
 #include <cstdint>
 #include <vector>
 
-#include "plan/plan.h"
+#include "plan/read_plan.h"
 
 namespace tensorhaul::plan {
 
@@ -17,7 +17,7 @@ using Extents = std::vector<Extent>;
 
 // Appends where tiles [first, end) of a block lie, merging neighbours. It is an estimate for
 // reading ahead: it leaves out scales, and values that lie far apart.
-void AddExtents(Extents& extents, const Block& block, int64_t first, int64_t end);
+void AddExtents(Extents& extents, const Copy& copy, int64_t first, int64_t end);
 
 // The same estimate for a box of a tensor.
 Extents ExtentsOf(const views::LogicalTensor& tensor, const Box& box);

@@ -37,7 +37,7 @@ bool MisreadsCompanion(const views::LogicalTensor& tensor, DType dtype) {
 
 void FailIfRefused(const views::LogicalTensor& tensor) {
   if (tensor.scheme.empty()) return;
-  for (const formats::StoredPtr& stored : tensor.stored) {
+  for (const StoredPtr& stored : tensor.stored) {
     if (stored->unreadable.empty()) continue;
     Fail(stored->is_damaged ? ErrorKind::kCorrupt : ErrorKind::kUnsupported, "",
          "tensor {} cannot be read: {}", Quoted(stored->name), stored->unreadable);

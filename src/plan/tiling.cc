@@ -14,38 +14,38 @@ constexpr int64_t kGapBytes = 2048;
 // What a transposing tile writes to the destination in one run.
 constexpr int64_t kTransposedRunBytes = 256;
 
-void SortAndMerge(Block& block) {
+void SortAndMerge(Copy& copy) {
   std::vector<size_t> order;
-  for (size_t d = 0; d < block.shape.size(); ++d) {
-    if (block.shape[d] > 1) order.push_back(d);
+  for (size_t d = 0; d < copy.shape.size(); ++d) {
+    if (copy.shape[d] > 1) order.push_back(d);
   }
-  std::ranges::sort(order, {}, [&](size_t d) { return std::pair(-block.strides[d], d); });
+  std::ranges::sort(order, {}, [&](size_t d) { return std::pair(-copy.strides[d], d); });
   Dims shape;
   Dims strides;
   Dims out_strides;
   for (const size_t d : order) {
-    if (!shape.empty() && strides.back() == block.shape[d] * block.strides[d] &&
-        out_strides.back() == block.shape[d] * block.destination_strides[d]) {
-      shape.back() *= block.shape[d];
-      strides.back() = block.strides[d];
-      out_strides.back() = block.destination_strides[d];
+    if (!shape.empty() && strides.back() == copy.shape[d] * copy.strides[d] &&
+        out_strides.back() == copy.shape[d] * copy.destination_strides[d]) {
+      shape.back() *= copy.shape[d];
+      strides.back() = copy.strides[d];
+      out_strides.back() = copy.destination_strides[d];
     } else {
-      shape.push_back(block.shape[d]);
-      strides.push_back(block.strides[d]);
-      out_strides.push_back(block.destination_strides[d]);
+      shape.push_back(copy.shape[d]);
+      strides.push_back(copy.strides[d]);
+      out_strides.push_back(copy.destination_strides[d]);
     }
   }
   if (shape.empty()) shape = strides = out_strides = {1};
-  block.shape = std::move(shape);
-  block.strides = std::move(strides);
-  block.destination_strides = std::move(out_strides);
+  copy.shape = std::move(shape);
+  copy.strides = std::move(strides);
+  copy.destination_strides = std::move(out_strides);
 }
 
 // The dimension other than the last that is contiguous in the destination; else the last.
-size_t TransposedAxis(const Block& block) {
-  const size_t last = block.shape.size() - 1;
+size_t TransposedAxis(const Copy& copy) {
+  const size_t last = copy.shape.size() - 1;
   for (size_t d = 0; d < last; ++d) {
-    if (block.destination_strides[d] == 1 && block.shape[d] > 1) return d;
+    if (copy.destination_strides[d] == 1 && copy.shape[d] > 1) return d;
   }
   return last;
 }
@@ -63,41 +63,41 @@ bool IsInFileOrder(const views::Part& part) {
 
 }  // namespace
 
-void TileStored(Block& block) {
-  SortAndMerge(block);
-  const size_t rank = block.shape.size();
-  const int64_t width = ElementSize(block.dtype);
-  const int64_t out_width = ElementSize(block.destination_dtype);
-  const size_t across = TransposedAxis(block);
+void TileStored(Copy& copy) {
+  SortAndMerge(copy);
+  const size_t rank = copy.shape.size();
+  const int64_t width = ElementSize(copy.dtype);
+  const int64_t out_width = ElementSize(copy.destination_dtype);
+  const size_t across = TransposedAxis(copy);
   const bool transposed = across != rank - 1;
   const int64_t limit =
       (transposed ? kTransposedTileBytes : kTileBytes) / std::max(width, out_width / 2);
   // Room is set aside so that the dimensions inside the transposed one cannot use it all.
   const int64_t reserved =
-      transposed ? std::min(block.shape[across], kTransposedRunBytes / 2 / out_width) : 1;
+      transposed ? std::min(copy.shape[across], kTransposedRunBytes / 2 / out_width) : 1;
 
-  block.tile.assign(rank, 1);
-  block.read_axis = rank;
+  copy.tile.assign(rank, 1);
+  copy.read_axis = rank;
   int64_t fetched = 1;  // Elements read for the dimensions so far, gaps included.
   int64_t elements = 1;
   for (size_t d = rank; d-- > 0;) {
-    const bool inner_whole = d + 1 == rank || block.tile[d + 1] == block.shape[d + 1];
-    const bool one_read = block.read_axis == d + 1 && inner_whole &&
-                          (block.strides[d] - fetched) * width <= kGapBytes;
-    const int64_t per_index = one_read ? block.strides[d] : fetched;
+    const bool inner_whole = d + 1 == rank || copy.tile[d + 1] == copy.shape[d + 1];
+    const bool one_read =
+        copy.read_axis == d + 1 && inner_whole && (copy.strides[d] - fetched) * width <= kGapBytes;
+    const int64_t per_index = one_read ? copy.strides[d] : fetched;
     const int64_t room = d > across ? limit / reserved : limit;
-    block.tile[d] =
-        std::clamp<int64_t>(room / std::max({per_index, elements, int64_t{1}}), 1, block.shape[d]);
-    if (one_read) block.read_axis = d;
-    fetched += (block.tile[d] - 1) * per_index;
-    elements *= block.tile[d];
+    copy.tile[d] =
+        std::clamp<int64_t>(room / std::max({per_index, elements, int64_t{1}}), 1, copy.shape[d]);
+    if (one_read) copy.read_axis = d;
+    fetched += (copy.tile[d] - 1) * per_index;
+    elements *= copy.tile[d];
   }
 }
 
-void TileQuantized(Block& block) {
-  const size_t last = block.shape.size() - 1;
-  const quant::Description& weight = *block.quantized;
-  const bool transposed = last > 0 && TransposedAxis(block) == last - 1;
+void TileQuantized(Copy& copy) {
+  const size_t last = copy.shape.size() - 1;
+  const quant::Encoding& weight = *copy.quantized;
+  const bool transposed = last > 0 && TransposedAxis(copy) == last - 1;
   const int64_t block_rows = last > 0 && !weight.flat ? weight.block[last - 1] : 1;
   // Codes and scales are both fetched, and either may be the larger.
   const int64_t scale_bits = weight.zeros.tensor ? 64 : 32;
@@ -106,8 +106,8 @@ void TileQuantized(Block& block) {
                scale_bits / weight.block[last] / std::min<int64_t>(block_rows, 16));
   const int64_t limit =
       8 * (transposed ? kTransposedTileBytes : kTileBytes) / std::max<int64_t>(bits, 2);
-  const int64_t run = kTransposedRunBytes / ElementSize(block.destination_dtype);
-  const int64_t reserved = transposed && !weight.flat ? std::min(block.shape[last - 1], run) : 1;
+  const int64_t run = kTransposedRunBytes / ElementSize(copy.destination_dtype);
+  const int64_t reserved = transposed && !weight.flat ? std::min(copy.shape[last - 1], run) : 1;
 
   // The scales and zero points of even one row must fit; with a group index, those of all groups.
   constexpr int64_t kMostScales = int64_t{64} << 10;
@@ -118,16 +118,16 @@ void TileQuantized(Block& block) {
   const int64_t widest =
       std::min(limit / reserved, kMostScales * per_scale / (indexed_rows ? groups : 1));
 
-  block.tile.assign(last + 1, 1);
-  block.tile[last] = std::clamp<int64_t>(widest / block.strides[last], 1, block.shape[last]);
-  if (last == 0 || block.strides[last - 1] != 1) return;
+  copy.tile.assign(last + 1, 1);
+  copy.tile[last] = std::clamp<int64_t>(widest / copy.strides[last], 1, copy.shape[last]);
+  if (last == 0 || copy.strides[last - 1] != 1) return;
   // A row takes at least one group of codes and one scale, however few columns are wanted.
   const int64_t columns =
-      weight.flat ? weight.shape[last] : ((block.tile[last] - 1) * block.strides[last]) + 1;
+      weight.flat ? weight.shape[last] : ((copy.tile[last] - 1) * copy.strides[last]) + 1;
   int64_t rows = limit / std::max<int64_t>(columns, 64);
   if (transposed && !weight.flat) rows = indexed_rows ? std::max(rows / run * run, run) : run;
   if (indexed_columns) rows = std::min(rows, kMostScales / groups);
-  block.tile[last - 1] = std::clamp<int64_t>(rows, 1, block.shape[last - 1]);
+  copy.tile[last - 1] = std::clamp<int64_t>(rows, 1, copy.shape[last - 1]);
 }
 
 Box GridCell(const Dims& shape, const Dims& cell, int64_t index) {

@@ -2,16 +2,16 @@
 
 #include <cstdint>
 
-#include "plan/plan.h"
+#include "plan/read_plan.h"
 
 namespace tensorhaul::plan {
 
 // Puts a block of stored values into file order, merges the dimensions that can be, and chooses
 // its tile and read axis.
-void TileStored(Block& block);
+void TileStored(Copy& copy);
 
 // Chooses a tile that has size one in all but the last two dimensions.
-void TileQuantized(Block& block);
+void TileQuantized(Copy& copy);
 
 // Cell `index`, in row-major order, of a grid of `cell`-shaped boxes cropped to `shape`.
 Box GridCell(const Dims& shape, const Dims& cell, int64_t index);

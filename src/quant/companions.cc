@@ -10,9 +10,6 @@
 namespace tensorhaul::quant {
 namespace {
 
-using formats::StoredPtr;
-using formats::StoredTensor;
-
 constexpr auto kScaleWords = std::to_array<std::string_view>(
     {"scal", "amax", "absmax", "zero", "scb", "step_size", "exponent", "quant_state"});
 // These scale something else.

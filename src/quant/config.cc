@@ -36,7 +36,7 @@ const Json& ModelSetting(const Json& model, std::string_view key) {
   return model[key].is_null() ? model["text_config"][key] : model[key];
 }
 
-DType DefaultDType(const formats::Catalog& catalog) {
+DType DefaultDType(const Catalog& catalog) {
   const auto embedded = catalog.metadata.find(kEmbeddedDTypeKey);
   auto name = ModelSetting(catalog.config, "dtype").AsString();
   if (embedded != catalog.metadata.end()) name = embedded->second;
@@ -79,13 +79,13 @@ Json UnderOtherKeys(const Json& model) {
   return {};
 }
 
-bool HoldsCodes(const formats::Catalog& catalog) {
+bool HoldsCodes(const Catalog& catalog) {
   return std::ranges::any_of(catalog.tensors,
                              [](const auto& tensor) { return CanHoldCodes(tensor->dtype); });
 }
 
 // params.json describes the files named "consolidated", and others only if there is no config.json.
-void FindInParams(const formats::Catalog& catalog, Config& config) {
+void FindInParams(const Catalog& catalog, Config& config) {
   if (catalog.tensors.empty()) return;
   const std::filesystem::path file = catalog.tensors.front()->file(catalog.path);
   const bool own = file.filename().string().starts_with("consolidated");
@@ -111,7 +111,7 @@ std::string FamilyOf(const Config& config) {
   return AutoRoundPacking(config).find("awq") != std::string::npos ? "awq" : "gptq";
 }
 
-bool FindConv1d(const formats::Catalog& catalog) {
+bool FindConv1d(const Catalog& catalog) {
   const auto is_kin = [](const Json& model) {
     return std::ranges::count(kConv1dModels, Word(model["model_type"])) > 0;
   };
@@ -121,7 +121,7 @@ bool FindConv1d(const formats::Catalog& catalog) {
 
 }  // namespace
 
-Config Config::Find(const formats::Catalog& catalog) {
+Config Config::Find(const Catalog& catalog) {
   Config config{.json = ModelSetting(catalog.config, kConfigKey),
                 .path = catalog.config_path,
                 .method = "",

@@ -6,7 +6,7 @@
 #include <string>
 #include <string_view>
 
-#include "formats/catalog.h"
+#include "catalog/catalog.h"
 
 namespace tensorhaul::quant {
 
@@ -25,7 +25,7 @@ struct Config {
 
   // Looks in the file's own metadata, then in config.json, then in the files that tools put beside
   // it, and last in Mistral's params.json.
-  static Config Find(const formats::Catalog& catalog);
+  static Config Find(const Catalog& catalog);
 
   // The value of `key` in lower case; empty unless it is a string.
   std::string Word(std::string_view key) const;

@@ -9,9 +9,6 @@
 namespace tensorhaul::quant {
 namespace {
 
-using formats::StoredPtr;
-using formats::StoredTensor;
-
 // Tensors that give away a scheme, and that no checkpoint has unless a weight has taken them.
 struct Telltale {
   std::string_view suffix;
@@ -28,7 +25,7 @@ constexpr auto kTelltales = std::to_array<Telltale>({
     {"._weight_qdata", "torchao"},
 });
 
-// Tensors of layouts that need more than a Description can say.
+// Tensors of layouts that need more than a Encoding can say.
 constexpr auto kRefusedLayouts = std::to_array<Telltale>({
     {".pre_quant_scale", "a pre_quant_scale on its inputs"},
     {"._pre_quant_scale", "a pre_quant_scale on its inputs"},
@@ -69,43 +66,42 @@ bool IsComfyMarker(const StoredTensor& tensor) {
 
 }  // namespace
 
-void FailScaled(const StoredTensor& codes, const StoredTensor& scale, const Context& context) {
-  FailUnsupported(context.FileOf(codes),
+void FailScaled(const StoredTensor& codes, const StoredTensor& scale,
+                const RecogniserInput& input) {
+  FailUnsupported(input.FileOf(codes),
                   fmt::format("tensor {} is {} with the scale {} of shape {}", Quoted(codes.name),
                               DTypeName(codes.dtype), Quoted(scale.name), FormatDims(scale.shape)));
 }
 
-void CheckPlain(const StoredTensor& tensor, const Context& context, std::string_view scale_suffix,
-                bool quantized) {
+void CheckPlain(const StoredTensor& tensor, const RecogniserInput& input,
+                std::string_view scale_suffix, bool quantized) {
   for (const Telltale& telltale : kTelltales) {
     if (!tensor.name.ends_with(telltale.suffix)) continue;
-    Fail(ErrorKind::kUnsupported, context.FileOf(tensor),
+    Fail(ErrorKind::kUnsupported, input.FileOf(tensor),
          "tensor {} is quantized with {}, but the config or a tensor that goes with it is missing "
          "or of another kind, so tensorhaul cannot dequantize it; {}",
          Quoted(tensor.name), telltale.scheme, kAsStored);
   }
   for (const Telltale& layout : kRefusedLayouts) {
     if (!quantized || !tensor.name.ends_with(layout.suffix)) continue;
-    FailUnsupported(context.FileOf(tensor), fmt::format("tensor {} shows that its module has {}",
-                                                        Quoted(tensor.name), layout.scheme));
+    FailUnsupported(input.FileOf(tensor), fmt::format("tensor {} shows that its module has {}",
+                                                      Quoted(tensor.name), layout.scheme));
   }
   if (IsWideFloat(tensor.dtype) || tensor.shape.size() < 2) return;
   const auto module = WithoutSuffix(tensor.name, ".weight");
   for (const StoredPtr& scale :
-       {context.Find(tensor.name, "_scale"), context.Find(tensor.name, "_scale_inv"),
-        context.Find(tensor.name, "_weight_scale"),
-        module ? context.Find(*module, ".scale") : nullptr,
-        module ? context.Find(*module, ".scale_inv") : nullptr,
-        module ? context.Find(*module, ".scales") : nullptr}) {
-    if (scale) FailScaled(tensor, *scale, context);
+       {input.Find(tensor.name, "_scale"), input.Find(tensor.name, "_scale_inv"),
+        input.Find(tensor.name, "_weight_scale"), module ? input.Find(*module, ".scale") : nullptr,
+        module ? input.Find(*module, ".scale_inv") : nullptr,
+        module ? input.Find(*module, ".scales") : nullptr}) {
+    if (scale) FailScaled(tensor, *scale, input);
   }
-  const auto& metadata = context.catalog().metadata;
-  if (const auto note = metadata.empty()
-                            ? metadata.end()
-                            : metadata.find(tensor.name + std::string(formats::kScaleNote));
+  const auto& metadata = input.catalog().metadata;
+  if (const auto note =
+          metadata.empty() ? metadata.end() : metadata.find(tensor.name + std::string(kScaleNote));
       note != metadata.end() && CanHoldCodes(tensor.dtype)) {
     FailUnsupported(
-        context.FileOf(tensor),
+        input.FileOf(tensor),
         fmt::format("tensor {} is {} with the scale {} outside the tensors", Quoted(tensor.name),
                     DTypeName(tensor.dtype), Quoted(note->second)));
   }
@@ -114,18 +110,18 @@ void CheckPlain(const StoredTensor& tensor, const Context& context, std::string_
       tensor.name.ends_with("_proj") && tensor.name.find("experts.") != std::string::npos;
   const bool packed = (module || stacked) && CanHoldCodes(tensor.dtype);
   // The scale of one shard's weight may lie in another shard.
-  const std::string& path = context.catalog().path;
+  const std::string& path = input.catalog().path;
   const bool lone_shard =
-      context.FileOf(tensor) == path && path.find("-of-", path.rfind('/') + 1) != std::string::npos;
+      input.FileOf(tensor) == path && path.find("-of-", path.rfind('/') + 1) != std::string::npos;
   if ((quantized || (lone_shard && module && IsFp8(tensor.dtype))) &&
       (IsFp8(tensor.dtype) || blocks || packed)) {
     std::string scale = tensor.name + std::string(scale_suffix);
     if (blocks) scale = tensor.name.substr(0, tensor.name.size() - 6) + "scales";
-    if (module && context.config().family == "mlx") scale = std::string(*module) + ".scales";
-    if (module && context.config().family == "bitsandbytes" && tensor.dtype == DType::kI8) {
+    if (module && input.config().family == "mlx") scale = std::string(*module) + ".scales";
+    if (module && input.config().family == "bitsandbytes" && tensor.dtype == DType::kI8) {
       scale = std::string(*module) + ".SCB";
     }
-    Fail(ErrorKind::kCorrupt, context.FileOf(tensor),
+    Fail(ErrorKind::kCorrupt, input.FileOf(tensor),
          "tensor {} holds {} codes, but its scale {} is missing; {}", Quoted(tensor.name),
          DTypeName(tensor.dtype), Quoted(scale), kAsStored);
   }

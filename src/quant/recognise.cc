@@ -9,13 +9,10 @@
 #include "quant/keys.h"
 #include "quant/leftovers.h"
 #include "quant/scheme.h"
-#include "quant/torchao.h"
+#include "quant/schemes/torchao.h"
 
 namespace tensorhaul::quant {
 namespace {
-
-using formats::StoredPtr;
-using formats::StoredTensor;
 
 constexpr auto kRecognisers =
     std::to_array<Recogniser>({RecogniseBitsAndBytes, RecogniseComfy, RecogniseCompressedTensors,
@@ -48,15 +45,15 @@ constexpr auto kMethods = std::to_array<Method>({
 // Sorts a catalog's tensors into weights, refusals and the rest.
 class Sorter {
  public:
-  Sorter(const Context& context, const Method& method, Recognition& result)
-      : context_(context),
-        tensors_(context.catalog().tensors),
+  Sorter(const RecogniserInput& input, const Method& method, Recognition& result)
+      : input_(input),
+        tensors_(input.catalog().tensors),
         method_(method),
         result_(result),
         taken_(tensors_.size()) {}
 
   void Run() {
-    for (const Subclass& subclass : FindSubclasses(context_)) AddSubclass(subclass);
+    for (const Subclass& subclass : FindSubclasses(input_)) AddSubclass(subclass);
     for (const StoredPtr& tensor : tensors_) {
       if (!any_subclass_ || !IsTaken(*tensor)) AddWeight(tensor);
     }
@@ -66,7 +63,7 @@ class Sorter {
       if (IsTaken(*tensor)) continue;
       rest_.push_back(&tensor);
       if (CanBeCodes(*tensor)) unexplained_.push_back(&tensor);
-      Attempt(tensor, [&] { CheckPlain(*tensor, context_, method_.scale_suffix, quantized); });
+      Attempt(tensor, [&] { CheckPlain(*tensor, input_, method_.scale_suffix, quantized); });
     }
     LookForOtherScales();
     Refuse();
@@ -102,13 +99,13 @@ class Sorter {
 
   void Add(Weight weight) {
     const StoredTensor& codes = *weight.stored[0];
-    if (weight.name != codes.name && context_.Find(weight.name)) {
-      Fail(ErrorKind::kCorrupt, context_.FileOf(codes),
+    if (weight.name != codes.name && input_.Find(weight.name)) {
+      Fail(ErrorKind::kCorrupt, input_.FileOf(codes),
            "tensor {} is stored both as it is and as {}; {}", Quoted(weight.name),
            Quoted(codes.name), kAsStored);
     }
     for (const StoredPtr& stored : weight.stored) Take(stored);
-    if (const StoredPtr& scales = weight.description->row_divisors; scales && Take(scales)) {
+    if (const StoredPtr& scales = weight.encoding->row_divisors; scales && Take(scales)) {
       result_.activation_scales.push_back(scales);
     }
     result_.weights.push_back(std::move(weight));
@@ -117,7 +114,7 @@ class Sorter {
   void AddWeight(const StoredPtr& tensor) {
     Attempt(tensor, [&] {
       for (const Recogniser recognise : kRecognisers) {
-        if (auto weight = recognise(tensor, context_)) return Add(std::move(*weight));
+        if (auto weight = recognise(tensor, input_)) return Add(std::move(*weight));
       }
     });
   }
@@ -125,7 +122,7 @@ class Sorter {
   void AddSubclass(const Subclass& subclass) {
     any_subclass_ = true;
     try {
-      Add(RecogniseTorchao(subclass, context_));
+      Add(RecogniseTorchao(subclass, input_));
     } catch (const Error& error) {
       Refusal& refusal = RefusalFor(subclass.name, error);
       for (const auto& [name, tensor] : subclass.tensors) {
@@ -143,7 +140,7 @@ class Sorter {
   // Finds codes by the scales beside them, under names that no scheme of ours has.
   void LookForOtherScales() {
     const auto refuse = [&](const StoredPtr& codes, const StoredPtr& scale) {
-      if (scale) Attempt(codes, [&] { FailScaled(*codes, *scale, context_); });
+      if (scale) Attempt(codes, [&] { FailScaled(*codes, *scale, input_); });
     };
     for (const StoredPtr* codes : unexplained_) refuse(*codes, companions().ScaleOf(**codes));
     for (const Weight& weight : result_.weights) {
@@ -156,7 +153,7 @@ class Sorter {
     const auto [place, is_new] = refused_.try_emplace(name, result_.refusals.size());
     if (is_new) result_.refusals.push_back({name, error});
     Refusal& refusal = result_.refusals[place->second];
-    if (const StoredPtr own = context_.Find(name); own && Take(own)) refusal.stored.push_back(own);
+    if (const StoredPtr own = input_.Find(name); own && Take(own)) refusal.stored.push_back(own);
     return refusal;
   }
 
@@ -176,7 +173,7 @@ class Sorter {
       const bool recognised = weight != weights.end();
       if (IsTaken(*tensor) && !(recognised && weight->second->stored[0] == tensor)) continue;
       // Some weight needs this tensor, and nothing says which.
-      if (!recognised && !CanBeCodes(*tensor) && !context_.Find(name) && !refused_.contains(name)) {
+      if (!recognised && !CanBeCodes(*tensor) && !input_.Find(name) && !refused_.contains(name)) {
         throw Error(error);
       }
       const bool is_new = !refused_.contains(name);
@@ -201,7 +198,7 @@ class Sorter {
     result_.warnings.push_back(fmt::format(
         "{}: these FP8 weights count as plain numbers, which is wrong if a tensor beside them "
         "such as {} is their scale: {}",
-        Printable(context_.catalog().path), Quoted(found[0].scale->name), QuotedList(weights)));
+        Printable(input_.catalog().path), Quoted(found[0].scale->name), QuotedList(weights)));
   }
 
   void PlaceActivationScales() {
@@ -221,10 +218,10 @@ class Sorter {
     if (unplaced.empty()) return;
     result_.warnings.push_back(fmt::format(
         "{}: no weight takes these scales, so the model must divide its activations by them: {}",
-        Printable(context_.catalog().path), QuotedList(unplaced)));
+        Printable(input_.catalog().path), QuotedList(unplaced)));
   }
 
-  const Context& context_;
+  const RecogniserInput& input_;
   const std::vector<StoredPtr>& tensors_;
   const Method& method_;
   Recognition& result_;
@@ -237,7 +234,7 @@ class Sorter {
   std::optional<Companions> companions_;
 };
 
-void FindWeights(const Context& context, Recognition& result) {
+void FindWeights(const RecogniserInput& input, Recognition& result) {
   const Config& config = result.config;
   const auto method = std::ranges::find(kMethods, config.family, &Method::name);
   if (method == kMethods.end()) {
@@ -250,20 +247,20 @@ void FindWeights(const Context& context, Recognition& result) {
         "wrong if one of them changes the scheme: {}",
         Printable(config.path), QuotedList(unknown, kMostKeysNamed)));
   }
-  CheckComfy(context);
-  Sorter(context, *method, result).Run();
+  CheckComfy(input);
+  Sorter(input, *method, result).Run();
 }
 
 }  // namespace
 
-Recognition Recognise(const formats::Catalog& catalog, const RecogniseOptions& options) {
+Recognition Recognise(const Catalog& catalog, const RecogniseOptions& options) {
   if (options.block_size && std::ranges::min(*options.block_size) < 1) {
     Fail(ErrorKind::kInvalidArgument, "", "the block size must be positive");
   }
   Recognition result;
   try {
     result.config = Config::Find(catalog);
-    FindWeights(Context(catalog, result.config, options), result);
+    FindWeights(RecogniserInput(catalog, result.config, options), result);
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::kIo) throw;
     result.weights.clear();

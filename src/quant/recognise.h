@@ -7,7 +7,7 @@
 #include <vector>
 
 #include "quant/config.h"
-#include "quant/description.h"
+#include "quant/encoding.h"
 #include "tensorhaul/error.h"
 
 namespace tensorhaul::quant {
@@ -16,11 +16,11 @@ namespace tensorhaul::quant {
 struct Weight {
   std::string name;  // The logical one.
   std::string scheme;
-  std::shared_ptr<const Description> description;
+  std::shared_ptr<const Encoding> encoding;
   // The logical tensor has the description's last two dimensions swapped.
   bool transposed = false;
   // The codes first, then all that travels with them.
-  std::vector<formats::StoredPtr> stored{};
+  std::vector<StoredPtr> stored{};
   // What it dequantizes to by default, if the weight records that itself.
   std::optional<DType> dtype{};
   // Only the names say what the scheme is, so any further scale beside it is a reason to refuse.
@@ -32,7 +32,7 @@ struct Refusal {
   std::string name;  // The logical one.
   Error error;       // Of the kinds that Recognition::problem has.
   // The codes first, if they are there, then all that seems to go with them.
-  std::vector<formats::StoredPtr> stored{};
+  std::vector<StoredPtr> stored{};
 };
 
 struct RecogniseOptions {
@@ -45,7 +45,7 @@ struct Recognition {
   std::vector<Weight> weights;
   std::vector<Refusal> refusals;
   // Scales of activations and the KV cache that belong to no weight. Dequantizing drops them.
-  std::vector<formats::StoredPtr> activation_scales;
+  std::vector<StoredPtr> activation_scales;
   // Why the whole checkpoint can only be read as stored: kUnsupported for a scheme that we do not
   // know, kCorrupt for a config that makes no sense.
   std::optional<Error> problem;
@@ -54,6 +54,6 @@ struct Recognition {
 };
 
 // Finds the quantized weights. The config gives parameters; names and dtypes decide per tensor.
-Recognition Recognise(const formats::Catalog& catalog, const RecogniseOptions& options);
+Recognition Recognise(const Catalog& catalog, const RecogniseOptions& options);
 
 }  // namespace tensorhaul::quant

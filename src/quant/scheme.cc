@@ -8,9 +8,6 @@
 
 namespace tensorhaul::quant {
 
-using formats::StoredPtr;
-using formats::StoredTensor;
-
 namespace {
 
 size_t EndingOf(std::string_view name) {
@@ -19,8 +16,8 @@ size_t EndingOf(std::string_view name) {
 
 }  // namespace
 
-Context::Context(const formats::Catalog& catalog, const Config& config,
-                 const RecogniseOptions& options)
+RecogniserInput::RecogniserInput(const Catalog& catalog, const Config& config,
+                                 const RecogniseOptions& options)
     : catalog_(catalog), config_(config), options_(options), by_name_(catalog.tensors.size()) {
   for (const StoredPtr& tensor : catalog.tensors) {
     by_name_.Insert(tensor->name, &tensor);
@@ -34,46 +31,46 @@ Context::Context(const formats::Catalog& catalog, const Config& config,
   }
 }
 
-StoredPtr Context::Find(std::string_view base, std::string_view suffix) const {
+StoredPtr RecogniserInput::Find(std::string_view base, std::string_view suffix) const {
   if (suffix.size() > 1 && !endings_[EndingOf(suffix)]) return nullptr;
   const auto* const found = by_name_.Find(probe_.assign(base).append(suffix));
   return found == nullptr ? nullptr : **found;
 }
 
-const std::string& Context::FileOf(const StoredTensor& tensor) const {
+const std::string& RecogniserInput::FileOf(const StoredTensor& tensor) const {
   return tensor.file(catalog_.path);
 }
 
-StoredPtr Context::Require(const StoredTensor& codes, std::string_view base,
-                           std::string_view suffix) const {
+StoredPtr RecogniserInput::Require(const StoredTensor& codes, std::string_view base,
+                                   std::string_view suffix) const {
   if (StoredPtr found = Find(base, suffix)) return found;
   Fail(ErrorKind::kCorrupt, FileOf(codes), "tensor {} holds {} codes, but {} is missing; {}",
        Quoted(codes.name), DTypeName(codes.dtype), Quoted(std::string(base).append(suffix)),
        kAsStored);
 }
 
-void Context::Expect(const StoredTensor& tensor, const Dims& shape,
-                     std::optional<DType> dtype) const {
+void RecogniserInput::Expect(const StoredTensor& tensor, const Dims& shape,
+                             std::optional<DType> dtype) const {
   if (tensor.shape == shape && (dtype ? tensor.dtype == dtype : IsScaleType(tensor.dtype))) return;
   FailMisfit(tensor, fmt::format("{} of shape {}", dtype ? DTypeName(*dtype) : "a float tensor",
                                  FormatDims(shape)));
 }
 
-void Context::FailMisfit(const StoredTensor& tensor, std::string_view needed) const {
+void RecogniserInput::FailMisfit(const StoredTensor& tensor, std::string_view needed) const {
   Fail(ErrorKind::kCorrupt, FileOf(tensor),
        "tensor {} is {} of shape {}, but its weight needs {}; {}", Quoted(tensor.name),
        DTypeName(tensor.dtype), FormatDims(tensor.shape), needed, kAsStored);
 }
 
-std::string Context::ReadVector(const StoredTensor& tensor) const {
+std::string RecogniserInput::ReadVector(const StoredTensor& tensor) const {
   constexpr int64_t kMostBytes = 1 << 16;
   if (tensor.shape.size() > 1 || tensor.size_bytes() > kMostBytes || !tensor.unreadable.empty()) {
     FailMisfit(tensor, "a readable vector of at most 64 KiB");
   }
   const int64_t width = ElementSize(tensor.dtype);
   std::string bytes(tensor.size_bytes(), '\0');
-  for (const formats::Chunk& listed : tensor.chunks) {
-    const formats::Chunk& chunk = listed.Located();
+  for (const Chunk& listed : tensor.chunks) {
+    const Chunk& chunk = listed.Located();
     const int64_t count = ElementCount(chunk.box.shape);
     const int64_t stride = tensor.shape.empty() ? 1 : chunk.strides[0];
     const int64_t run = stride == 1 ? count : 1;
@@ -89,7 +86,7 @@ std::string Context::ReadVector(const StoredTensor& tensor) const {
   return bytes;
 }
 
-Dims Context::ReadIntegers(const StoredTensor& tensor) const {
+Dims RecogniserInput::ReadIntegers(const StoredTensor& tensor) const {
   if (tensor.dtype < DType::kU8 || tensor.dtype > DType::kI64) FailMisfit(tensor, "integers");
   const std::string bytes = ReadVector(tensor);
   Dims values(ElementCount(tensor.shape));
@@ -101,14 +98,14 @@ Dims Context::ReadIntegers(const StoredTensor& tensor) const {
   return values;
 }
 
-Json Context::ReadJson(const StoredTensor& tensor) const {
+Json RecogniserInput::ReadJson(const StoredTensor& tensor) const {
   if (tensor.dtype != DType::kU8) FailMisfit(tensor, "JSON text as uint8");
   return Json::Parse(ReadVector(tensor),
                      fmt::format("{} (tensor {})", FileOf(tensor), Quoted(tensor.name)));
 }
 
-void Context::Forbid(std::string_view base,
-                     std::initializer_list<std::string_view> suffixes) const {
+void RecogniserInput::Forbid(std::string_view base,
+                             std::initializer_list<std::string_view> suffixes) const {
   for (const std::string_view suffix : suffixes) {
     if (const StoredPtr found = Find(base, suffix)) {
       FailUnsupported(FileOf(*found), "a quantized weight has the tensor " + Quoted(found->name));
@@ -116,7 +113,7 @@ void Context::Forbid(std::string_view base,
   }
 }
 
-Dims Context::Unpacked(const StoredTensor& codes, size_t axis, int64_t per_element) const {
+Dims RecogniserInput::Unpacked(const StoredTensor& codes, size_t axis, int64_t per_element) const {
   if (!CheckedByteCount(codes.shape, 8 * per_element)) FailMisfit(codes, "a smaller shape");
   Dims shape = codes.shape;
   shape[axis] *= per_element;
@@ -130,7 +127,7 @@ void FailUnsupported(const std::string& path, const std::string& what) {
 
 bool IsScaleType(DType dtype) { return IsWideFloat(dtype) && dtype != DType::kF64; }
 
-Dims BlockFor(const Dims& shape, const Block& block) {
+Dims BlockFor(const Dims& shape, const ScaleBlock& block) {
   Dims sizes(shape.size(), 1);
   const int64_t matrix = std::min<int64_t>(std::ssize(shape), 2);
   for (int64_t back = 1; back <= matrix; ++back) {
@@ -140,7 +137,7 @@ Dims BlockFor(const Dims& shape, const Block& block) {
   return sizes;
 }
 
-Dims GridFor(const Dims& shape, const Block& block) {
+Dims GridFor(const Dims& shape, const ScaleBlock& block) {
   Dims grid = BlockFor(shape, block);
   for (size_t d = 0; d < grid.size(); ++d) grid[d] = CeilDiv(shape[d], grid[d]);
   return grid;
@@ -152,14 +149,14 @@ Dims WholeBlock(const Dims& shape) {
   return block;
 }
 
-std::string BlockName(const Block& block) {
+std::string BlockName(const ScaleBlock& block) {
   if (block == kPerTensor) return "per tensor";
   if (block == kPerChannel) return "per channel";
   if (block[0] == 1) return fmt::format("group {}", block[1]);
   return fmt::format("block {}x{}", block[0], block[1]);
 }
 
-std::optional<std::string> FitTensorOrRows(Description& weight) {
+std::optional<std::string> FitTensorOrRows(Encoding& weight) {
   const Dims& scales = weight.scales->shape;
   const int64_t count = ElementCount(scales);
   if (count != 1 && (scales.empty() || scales[0] != count || count != weight.shape[0])) return {};
@@ -170,7 +167,7 @@ std::optional<std::string> FitTensorOrRows(Description& weight) {
 
 StoredPtr Transposed(const StoredPtr& tensor) {
   const auto swap = [](Dims& dims) { std::swap(dims.end()[-1], dims.end()[-2]); };
-  const auto turn = [swap](formats::Chunk chunk) {
+  const auto turn = [swap](Chunk chunk) {
     for (Dims* dims : {&chunk.box.origin, &chunk.box.shape, &chunk.strides}) {
       if (dims->size() > 1) swap(*dims);
     }
@@ -178,46 +175,45 @@ StoredPtr Transposed(const StoredPtr& tensor) {
   };
   auto turned = std::make_shared<StoredTensor>(*tensor);
   swap(turned->shape);
-  for (formats::Chunk& chunk : turned->chunks) {
-    chunk = chunk.locator
-                ? formats::Chunk::Deferred(turn(chunk).box, chunk.source,
-                                           [turn, chunk] { return turn(chunk.Located()); })
-                : turn(chunk);
+  for (Chunk& chunk : turned->chunks) {
+    chunk = chunk.locator ? Chunk::Deferred(turn(chunk).box, chunk.source,
+                                            [turn, chunk] { return turn(chunk.Located()); })
+                          : turn(chunk);
   }
   return turned;
 }
 
 void RestoreConv1d(Weight& weight, const Config& config) {
-  if (!config.has_conv1d || weight.description->shape.size() != 2) return;
+  if (!config.has_conv1d || weight.encoding->shape.size() != 2) return;
   for (const char* name : {"c_attn.weight", "q_attn.weight", "c_proj.weight", "c_fc.weight"}) {
     if (weight.name.ends_with(name)) weight.transposed = !weight.transposed;
   }
 }
 
-Fields Nibbles(StoredPtr tensor, const CodeTable& table) {
-  Fields codes(std::move(tensor), Fields::Packing::kAlongRows, {.bits = 4});
+PackedInts Nibbles(StoredPtr tensor, const CodeTable& table) {
+  PackedInts codes(std::move(tensor), PackedInts::Packing::kAlongRows, {.bits = 4});
   codes.table = &table;
   return codes;
 }
 
-void SetGroupIndex(Description& weight, StoredPtr index, size_t axis, const Context& context) {
-  if (weight.shape.size() != 2) context.FailMisfit(*index, "to be a matrix to have one");
-  context.Expect(*index, {weight.shape[axis]},
-                 index->dtype == DType::kI64 ? DType::kI64 : DType::kI32);
+void SetGroupIndex(Encoding& weight, StoredPtr index, size_t axis, const RecogniserInput& input) {
+  if (weight.shape.size() != 2) input.FailMisfit(*index, "to be a matrix to have one");
+  input.Expect(*index, {weight.shape[axis]},
+               index->dtype == DType::kI64 ? DType::kI64 : DType::kI32);
   if (weight.grid()[axis] > kMaxIndexedGroups) {
-    FailUnsupported(context.FileOf(*index), fmt::format("tensor {} indexes more than {} groups",
-                                                        Quoted(index->name), kMaxIndexedGroups));
+    FailUnsupported(input.FileOf(*index), fmt::format("tensor {} indexes more than {} groups",
+                                                      Quoted(index->name), kMaxIndexedGroups));
   }
   weight.group_index = std::move(index);
   weight.group_axis = axis;
 }
 
-Weight MakeWeight(std::string name, std::string scheme, Description description,
+Weight MakeWeight(std::string name, std::string scheme, Encoding encoding,
                   std::initializer_list<StoredPtr> others) {
-  description.others = others;
-  std::vector<StoredPtr> stored = description.stored();
-  return {std::move(name), std::move(scheme),
-          std::make_shared<const Description>(std::move(description)), false, std::move(stored)};
+  encoding.others = others;
+  std::vector<StoredPtr> stored = encoding.stored();
+  return {std::move(name), std::move(scheme), std::make_shared<const Encoding>(std::move(encoding)),
+          false, std::move(stored)};
 }
 
 }  // namespace tensorhaul::quant

@@ -14,7 +14,7 @@ namespace tensorhaul::quant {
 namespace {
 
 using kernels::kTableEntries;
-using Scales = Description::Scales;
+using Scales = Encoding::Scales;
 using Entries = CodeTable;
 
 constexpr std::array<float, 256> Exponents(float last) {

@@ -5,18 +5,18 @@
 #include <span>
 #include <vector>
 
-#include "quant/description.h"
+#include "quant/encoding.h"
 
 // Look-up tables for the kernels. Each is computed by the general kernels, so that a fast path
 // cannot disagree with them.
 namespace tensorhaul::quant {
 
 // The scale that each exponent byte stands for.
-const std::array<float, 256>& ExponentValues(Description::Scales kind);
+const std::array<float, 256>& ExponentValues(Encoding::Scales kind);
 
 // For lookup_nibbles: the scaled E2M1 values in `dtype` (bfloat16, float16 or float32), one table
 // for each exponent byte.
-const std::byte* E2m1Tables(Description::Scales kind, DType dtype);
+const std::byte* E2m1Tables(Encoding::Scales kind, DType dtype);
 
 // For lookup_nibbles: the unscaled values, as float32.
 using FloatPlanes = std::array<std::byte, sizeof(CodeTable)>;

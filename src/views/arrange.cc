@@ -39,19 +39,19 @@ void MergeKinds(LogicalTensor& joined, const LogicalTensor& next) {
   joined.role = Role::kDequantized;
 }
 
-const formats::StoredTensor* FirstStored(const Leaf& leaf) {
+const StoredTensor* FirstStored(const Leaf& leaf) {
   return leaf.quantized ? leaf.quantized->inputs().front() : leaf.stored.get();
 }
 
 // Forgets the stored tensors that only parts other than the `kept` ones were made from.
 void DropUnusedStored(LogicalTensor& tensor, const std::vector<Part>& kept) {
   if (tensor.parts.size() < 2 || kept.empty()) return;
-  std::unordered_map<const formats::StoredTensor*, bool> used;
+  std::unordered_map<const StoredTensor*, bool> used;
   for (const Part& part : tensor.parts) used[FirstStored(part.leaf)] = false;
   for (const Part& part : kept) used[FirstStored(part.leaf)] = true;
-  std::vector<formats::StoredPtr> remaining;
+  std::vector<StoredPtr> remaining;
   bool keeping = true;
-  for (formats::StoredPtr& stored : tensor.stored) {
+  for (StoredPtr& stored : tensor.stored) {
     // What travels with a weight's codes follows them in the list.
     if (const auto found = used.find(stored.get()); found != used.end()) keeping = found->second;
     if (keeping) remaining.push_back(std::move(stored));
@@ -94,7 +94,7 @@ void Extend(LogicalTensor& joined, const LogicalTensor& next, size_t dim, int64_
 }
 
 LogicalTensor Finished(LogicalTensor joined, std::string name) {
-  FlatMap<const formats::StoredTensor*, bool> seen(joined.stored.size());
+  FlatMap<const StoredTensor*, bool> seen(joined.stored.size());
   std::erase_if(joined.stored,
                 [&](const auto& one) { return !seen.Insert(one.get(), true).second; });
   joined.name = std::move(name);

@@ -35,13 +35,13 @@ void Part::EraseDimension(size_t dim) {
   leaf_axes.erase(leaf_axes.begin() + static_cast<ptrdiff_t>(dim));
 }
 
-LogicalTensor LogicalTensor::Of(const formats::StoredPtr& stored) {
+LogicalTensor LogicalTensor::Of(const StoredPtr& stored) {
   constexpr size_t kFewChunks = 32;
   Leaf leaf{.stored = stored};
   if (stored->chunks.size() > kFewChunks) {
     std::vector<Box> boxes;
     boxes.reserve(stored->chunks.size());
-    for (const formats::Chunk& chunk : stored->chunks) boxes.push_back(chunk.box);
+    for (const Chunk& chunk : stored->chunks) boxes.push_back(chunk.box);
     leaf.chunk_index = std::make_shared<BoxIndex>(boxes);
   }
   LogicalTensor tensor = WholeLeaf(stored->name, stored->dtype, std::move(leaf));
@@ -50,7 +50,7 @@ LogicalTensor LogicalTensor::Of(const formats::StoredPtr& stored) {
 }
 
 LogicalTensor LogicalTensor::Of(std::string name, DType dtype,
-                                std::shared_ptr<const quant::Description> quantized) {
+                                std::shared_ptr<const quant::Encoding> quantized) {
   LogicalTensor tensor = WholeLeaf(std::move(name), dtype, {.quantized = std::move(quantized)});
   tensor.role = Role::kDequantized;
   return tensor;

@@ -6,16 +6,16 @@
 #include <vector>
 
 #include "base/box_index.h"
-#include "formats/catalog.h"
-#include "quant/description.h"
+#include "catalog/catalog.h"
+#include "quant/encoding.h"
 #include "views/progression.h"
 
 namespace tensorhaul::views {
 
 // Where values come from: a stored tensor, or a quantized weight if `quantized` is set.
 struct Leaf {
-  formats::StoredPtr stored{};
-  std::shared_ptr<const quant::Description> quantized{};
+  StoredPtr stored{};
+  std::shared_ptr<const quant::Encoding> quantized{};
   // Finds the chunks of a tensor that has many; else null.
   std::shared_ptr<const BoxIndex> chunk_index{};
 
@@ -63,13 +63,13 @@ struct LogicalTensor {
   Role role = Role::kPlain;
   std::string scheme{};
   // What it is made from. For a quantized weight: the codes, then all that travels with them.
-  std::vector<formats::StoredPtr> stored{};
+  std::vector<StoredPtr> stored{};
 
   // A stored tensor as it is.
-  static LogicalTensor Of(const formats::StoredPtr& stored);
+  static LogicalTensor Of(const StoredPtr& stored);
   // A quantized weight's values, in the stored orientation.
   static LogicalTensor Of(std::string name, DType dtype,
-                          std::shared_ptr<const quant::Description> quantized);
+                          std::shared_ptr<const quant::Encoding> quantized);
 
   int64_t size_bytes() const { return ElementCount(shape) * ElementSize(dtype); }
   // What users are shown: differs from `shape` for the bit-packed dtypes.

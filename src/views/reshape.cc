@@ -101,14 +101,13 @@ bool IsDense(const LogicalTensor& tensor) {
 
 // Such bytes have any shape as they lie, so the result has one part.
 void Redeclare(LogicalTensor& tensor, const Dims& shape) {
-  formats::StoredTensor stored = *tensor.parts[0].leaf.stored;
-  formats::Chunk chunk = stored.chunks[0].Located();
+  StoredTensor stored = *tensor.parts[0].leaf.stored;
+  Chunk chunk = stored.chunks[0].Located();
   chunk.box = Box::Whole(shape);
   chunk.strides = RowMajorStrides(shape);
   stored.chunks = {std::move(chunk)};
   stored.shape = shape;
-  LogicalTensor whole =
-      LogicalTensor::Of(std::make_shared<const formats::StoredTensor>(std::move(stored)));
+  LogicalTensor whole = LogicalTensor::Of(std::make_shared<const StoredTensor>(std::move(stored)));
   tensor.shape = shape;
   tensor.parts = std::move(whole.parts);
   tensor.stored = std::move(whole.stored);

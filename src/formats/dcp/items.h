@@ -7,9 +7,9 @@
 #include <string>
 #include <unordered_map>
 
-#include "formats/catalog.h"
-#include "formats/dcp/pieces.h"
-#include "formats/zip/inflate.h"
+#include "catalog/catalog.h"
+#include "formats/containers/zip/inflate.h"
+#include "formats/dcp/hf_distributed.h"
 
 namespace tensorhaul::formats::dcp {
 

@@ -5,7 +5,7 @@
 #include <unordered_map>
 #include <vector>
 
-#include "formats/pickle/reader.h"
+#include "formats/containers/pickle/reader.h"
 #include "tensorhaul/value.h"
 
 namespace tensorhaul::formats::dcp {

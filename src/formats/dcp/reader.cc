@@ -6,7 +6,7 @@
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "formats/coverage.h"
+#include "catalog/coverage.h"
 #include "formats/dcp/items.h"
 #include "formats/dcp/nesting.h"
 #include "formats/torch/reader.h"
@@ -277,6 +277,8 @@ bool IsMetadataName(std::string_view name) {
   return name == ".metadata" || (rank && !(*rank)[0].empty() &&
                                  (*rank)[0].find_first_not_of("0123456789") == std::string::npos);
 }
+
+bool IsFileName(std::string_view name) { return IsMetadataName(name) || name.ends_with(".distcp"); }
 
 Catalog Open(std::span<const io::SourcePtr> metadata, const std::string& path, const Opener& open) {
   Assembler assembler(path, open);

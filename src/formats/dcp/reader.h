@@ -6,12 +6,14 @@
 #include <string>
 #include <string_view>
 
-#include "formats/catalog.h"
+#include "catalog/catalog.h"
 
 namespace tensorhaul::formats::dcp {
 
 // ".metadata", or one rank's "__3.metadata".
 bool IsMetadataName(std::string_view name);
+// That, or the name of a data file.
+bool IsFileName(std::string_view name);
 
 // Reads the metadata and the items that are no tensors. A chunk's item is first read when that
 // chunk is wanted.

@@ -5,8 +5,8 @@
 #include <unordered_set>
 
 #include "base/fail.h"
-#include "formats/pickle/writer.h"
-#include "formats/tree.h"
+#include "catalog/value_tree.h"
+#include "formats/containers/pickle/writer.h"
 
 namespace tensorhaul::formats::dcp {
 namespace {

@@ -5,7 +5,7 @@
 #include <string_view>
 #include <vector>
 
-#include "formats/catalog.h"
+#include "catalog/catalog.h"
 
 namespace tensorhaul::formats::safetensors {
 

@@ -4,7 +4,7 @@
 #include <span>
 #include <string>
 
-#include "formats/layout.h"
+#include "catalog/file_layout.h"
 
 namespace tensorhaul::formats::safetensors {
 

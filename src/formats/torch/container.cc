@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
-#include "formats/little_endian.h"
+#include "base/little_endian.h"
 #include "formats/torch/storage_classes.h"
 
 namespace tensorhaul::formats::torch {

@@ -5,8 +5,8 @@
 #include <string>
 #include <unordered_map>
 
-#include "formats/pickle/reader.h"
-#include "formats/zip/reader.h"
+#include "formats/containers/pickle/reader.h"
+#include "formats/containers/zip/reader.h"
 
 namespace tensorhaul::formats::torch {
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
-#include "formats/coverage.h"
+#include "catalog/coverage.h"
 #include "formats/torch/subclasses.h"
 
 namespace tensorhaul::formats::torch {

@@ -3,9 +3,9 @@
 #include <string_view>
 #include <vector>
 
-#include "formats/catalog.h"
+#include "catalog/catalog.h"
+#include "catalog/value_tree.h"
 #include "formats/torch/tensors.h"
-#include "formats/tree.h"
 
 namespace tensorhaul::formats::torch {
 

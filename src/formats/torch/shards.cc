@@ -4,7 +4,7 @@
 #include <set>
 
 #include "base/fail.h"
-#include "formats/coverage.h"
+#include "catalog/coverage.h"
 #include "formats/torch/tensors.h"
 #include "tensorhaul/internal/dtensor.h"
 

@@ -4,7 +4,7 @@
 #include <string>
 #include <string_view>
 
-#include "formats/catalog.h"
+#include "catalog/catalog.h"
 #include "tensorhaul/value.h"
 
 // A wrapper subclass of torch.Tensor has no data of its own. Its pickle is an object whose

@@ -27,7 +27,7 @@ std::optional<int64_t> Reach(int64_t offset, const Dims& shape, const Dims& stri
 
 Chunk ChunkOf(const Storage& storage, const StoredTensor& tensor, int64_t offset, Dims strides) {
   const int64_t width = ElementSize(tensor.dtype);
-  if (Record* record = storage.contents.record.get()) {
+  if (ChecksummedRange* record = storage.contents.record.get()) {
     record->used_bytes = std::min(record->size, record->used_bytes + tensor.size_bytes());
   }
   return {.box = Box::Whole(tensor.shape),

@@ -2,7 +2,7 @@
 
 #include <optional>
 
-#include "formats/catalog.h"
+#include "catalog/catalog.h"
 #include "formats/torch/container.h"
 
 namespace tensorhaul::formats::torch {

@@ -6,7 +6,7 @@
 
 #include "base/dtypes.h"
 #include "base/fail.h"
-#include "formats/pickle/writer.h"
+#include "formats/containers/pickle/writer.h"
 #include "formats/torch/container.h"
 #include "formats/torch/storage_classes.h"
 #include "formats/torch/tensors.h"

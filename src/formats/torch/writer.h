@@ -6,8 +6,8 @@
 #include <unordered_map>
 #include <vector>
 
-#include "formats/layout.h"
-#include "formats/zip/writer.h"
+#include "catalog/file_layout.h"
+#include "formats/containers/zip/writer.h"
 #include "tensorhaul/value.h"
 
 namespace tensorhaul::formats::torch {

@@ -16,7 +16,7 @@ constexpr int64_t kLargeJob = int64_t{1} << 30;
 TEST(Executor, RunsEachTaskOnce) {
   std::vector<std::atomic<int>> runs(1000);
   Job job({.threads = 4}, kLargeJob);
-  job.ParallelFor(1000, [&](int64_t i, Worker&) { ++runs[i]; });
+  job.ParallelFor(1000, [&](int64_t i, TileBuffers&) { ++runs[i]; });
   EXPECT_EQ(std::count(runs.begin(), runs.end(), 1), 1000);
 }
 
@@ -24,7 +24,7 @@ TEST(Executor, WorkersHaveStoppedWhenAnErrorReturns) {
   std::atomic<int> running = 0;
   std::atomic<int> started = 0;
   Job job({.threads = 4}, kLargeJob);
-  const auto task = [&](int64_t i, Worker&) {
+  const auto task = [&](int64_t i, TileBuffers&) {
     ++started;
     if (i == 10) throw Error(ErrorKind::kCorrupt, "file", "broken");
     ++running;
@@ -40,7 +40,7 @@ TEST(Executor, TheCallbackCancelsFromTheCallingThread) {
   const auto caller = std::this_thread::get_id();
   const auto cancel = [&](const Progress&) { return std::this_thread::get_id() != caller; };
   Job job({.threads = 3, .progress = cancel}, kLargeJob);
-  const auto task = [](int64_t, Worker&) {
+  const auto task = [](int64_t, TileBuffers&) {
     std::this_thread::sleep_for(std::chrono::milliseconds(1));
   };
   EXPECT_THAT([&] { job.ParallelFor(100'000, task); },

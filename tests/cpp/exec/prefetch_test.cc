@@ -43,7 +43,7 @@ TEST(Prefetch, ColdTasksAreFetchedByMoreThreadsThanRunThem) {
     fetching.Visit(10ms);
     fetched[i] = true;
   };
-  const auto run = [&](int64_t i, Worker&) {
+  const auto run = [&](int64_t i, TileBuffers&) {
     EXPECT_TRUE(fetched[i]);
     running.Visit(200us);
   };
@@ -56,7 +56,7 @@ TEST(Prefetch, ColdTasksAreFetchedByMoreThreadsThanRunThem) {
 TEST(Prefetch, WarmTasksAreNotFetched) {
   int runs = 0;
   const Prefetch prefetch{[](int64_t) { return false; }, [](int64_t) { FAIL(); }};
-  Job({.threads = 1}, 0).ParallelFor(10, [&](int64_t, Worker&) { ++runs; }, prefetch);
+  Job({.threads = 1}, 0).ParallelFor(10, [&](int64_t, TileBuffers&) { ++runs; }, prefetch);
   EXPECT_EQ(runs, 10);
 }
 

@@ -1,5 +1,5 @@
-#include "formats/pickle/reader.h"
-#include "formats/pickle/writer.h"
+#include "formats/containers/pickle/reader.h"
+#include "formats/containers/pickle/writer.h"
 #include "support/helpers.h"
 
 namespace tensorhaul::pickle {

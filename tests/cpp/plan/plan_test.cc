@@ -1,16 +1,14 @@
-#include "plan/plan.h"
-
 #include <numeric>
 #include <random>
 
 #include "exec/reader.h"
+#include "plan/read_plan.h"
 #include "plan/tiling.h"
 #include "support/helpers.h"
 
 namespace tensorhaul::plan {
 namespace {
 
-using formats::StoredTensor;
 using testing::FailsWith;
 using views::LogicalTensor;
 
@@ -30,7 +28,7 @@ class Planning : public ::testing::Test {
     }
     std::vector<int32_t> file;
     for (int64_t i = 0; i < cells; ++i) {
-      formats::Chunk chunk{
+      Chunk chunk{
           .box = GridCell(shape, cell, i), .strides = shape, .offset = 4 * std::ssize(file)};
       std::vector<size_t> order(shape.size());
       std::iota(order.begin(), order.end(), 0);
@@ -53,7 +51,7 @@ class Planning : public ::testing::Test {
     testing::WriteFile(folder_ / "data",
                        {reinterpret_cast<const char*>(file.data()), 4 * file.size()});
     const io::SourcePtr source = io::OpenFile(folder_ / "data");
-    for (formats::Chunk& chunk : tensor->chunks) chunk.source = source;
+    for (Chunk& chunk : tensor->chunks) chunk.source = source;
     return LogicalTensor::Of(tensor);
   }
 

@@ -13,7 +13,7 @@
 #include <string_view>
 #include <utility>
 
-#include "io/system.h"
+#include "io/local/syscalls.h"
 
 namespace tensorhaul::testing {
 

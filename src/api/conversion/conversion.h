@@ -1,0 +1,74 @@
+#pragma once
+
+#include <string>
+#include <unordered_map>
+#include <vector>
+
+#include "api/conversion/exported_model.h"
+#include "api/conversion/quantizer.h"
+#include "api/opened_checkpoint.h"
+#include "api/output/destination.h"
+#include "model/renaming.h"
+#include "quant/module_renaming.h"
+#include "tensorhaul/convert.h"
+#include "views/block_cuts.h"
+
+namespace tensorhaul::api {
+
+// What Convert's options make of a source: the tensors, config and side files of the output.
+// Nothing is written here. The options must outlive it.
+class Conversion {
+ public:
+  // Opens the source, and checks the options and that the destination may be replaced.
+  Conversion(const std::filesystem::path& source, const std::filesystem::path& destination,
+             const ConvertOptions& options);
+  Conversion(const Conversion&) = delete;
+  Conversion& operator=(const Conversion&) = delete;
+
+  const OpenedCheckpoint& source() const { return source_; }
+  const Destination& target() const { return target_; }
+
+  // Call it once. This must outlive the writing of the result.
+  OutputSpec MakeOutputSpec();
+
+  // After MakeContents: the tensor that the outputs with this group number hold.
+  const views::LogicalTensor& TensorOfGroup(int64_t group) const { return tensors_.at(group - 1); }
+  // How the outputs of a tensor that is written quantized are laid out, if that is known.
+  std::optional<views::BlockLayout> BlockLayoutOf(const views::LogicalTensor& tensor) const;
+  // Once the contents are written: adds the warnings and the errors of quantizing.
+  WriteResult Complete(WriteResult result) const;
+
+ private:
+  void ChooseTensors();
+  // Returns what the include and exclude patterns dropped.
+  std::vector<views::LogicalTensor> Filter();
+  void CheckNotEmpty();
+  void WarnIfNothingIsQuantized();
+  void AddAsStored(OutputSpec& output, const views::LogicalTensor& tensor, int64_t group) const;
+  void AddTensors(OutputSpec& output);
+  void AddConfig(OutputSpec& output, bool with_config);
+  void RenameModules(OutputSpec& output, quant::Config& config);
+  // False if this side file is to be copied instead.
+  bool AddRenamedConfig(OutputSpec& output, const std::string& name);
+  void AddSideFiles(OutputSpec& output);
+  void AddTree(OutputSpec& output);
+  std::string Unselected(const std::string& name) const;
+  // What a name of the source comes to be in the output.
+  std::string NewName(const std::string& name) const;
+
+  const OpenedCheckpoint source_;
+  const Destination target_;
+  const ConvertOptions& options_;
+  const ExportedModel model_;
+  model::Renamer renamer_;
+  model::Unwrapping unwrapping_;
+  bool dequantize_;
+  std::unordered_map<const StoredTensor*, const quant::Weight*> weights_;  // By codes.
+  std::vector<views::LogicalTensor> tensors_;
+  Value tree_ = Value::Dict();  // The selected part, under its old names.
+  std::vector<std::string> warnings_;
+  std::optional<quant::ModuleRenamer> module_renamer_;  // If the configs must follow new names.
+  std::optional<Quantizer> quantizer_;
+};
+
+}  // namespace tensorhaul::api

@@ -1,0 +1,42 @@
+#include "tensorhaul/internal/drop_in.h"
+
+#include "api/checkpoint_state.h"
+#include "io/folder.h"
+
+namespace tensorhaul::internal {
+namespace {
+
+// Numbered files are an index's shards, a series or ranks' pieces, which have rules of their own.
+bool HasOnlyLooseFiles(const std::filesystem::path& path) {
+  if (!io::IsFolder(path)) return false;
+  bool found = false;
+  for (const std::string& name : io::ListFolder(path)) {
+    if (name.find(".index.") != std::string::npos) return false;
+    found = found || (name.ends_with(".safetensors") && name.find("-of-") == std::string::npos);
+  }
+  return found;
+}
+
+}  // namespace
+
+Checkpoint OpenLikeTorchReader(const std::filesystem::path& path, const OpenOptions& options) {
+  const auto open = [&](const SourceOptions& source) {
+    return api::CheckpointOf(api::OpenedCheckpoint::Open(path, source, /*keep_mxfp4_layout=*/true),
+                             options.dequantize);
+  };
+  if (!HasOnlyLooseFiles(path)) return open(options.source);
+  SourceOptions merged = options.source;
+  merged.weights = "*.safetensors";
+  try {
+    return open(merged);
+  } catch (const Error& error) {
+    if (error.kind() != ErrorKind::kAmbiguous) throw;
+    return open(options.source);
+  }
+}
+
+std::string ConfigPathOf(const Checkpoint& checkpoint) {
+  return checkpoint.state().source->catalog.config_path;
+}
+
+}  // namespace tensorhaul::internal

@@ -1,0 +1,45 @@
+#pragma once
+
+#include <filesystem>
+#include <vector>
+
+#include "catalog/catalog.h"
+#include "quant/recognise.h"
+#include "tensorhaul/checkpoint.h"
+#include "tensorhaul/value.h"
+#include "views/logical.h"
+
+namespace tensorhaul::api {
+
+// A checkpoint's catalog, and what is quantized in it.
+struct OpenedCheckpoint {
+  Catalog catalog;
+  quant::Recognition quantization;
+  bool verify = true;
+
+  static OpenedCheckpoint Open(const std::filesystem::path& path, const SourceOptions& options,
+                               bool keep_mxfp4_layout = false,
+                               const std::filesystem::path& config_from = {});
+
+  // One tensor for each quantized weight, and each plain one. Reading a weight that was refused
+  // fails. Throws the quantization's problem, or the first refusal if there is nothing else to
+  // read.
+  std::vector<views::LogicalTensor> Dequantized() const;
+  // One for each stored tensor.
+  std::vector<views::LogicalTensor> AsStored() const;
+  // Dequantized, but as stored where a weight was refused or the scheme is unsupported.
+  std::vector<views::LogicalTensor> Understood() const;
+  // What Understood leaves as stored and why, in one message; empty if nothing. With `only_damage`,
+  // a layout that we merely do not know does not count.
+  std::string WhatStaysStored(bool only_damage = false) const;
+  // The catalog's tree, which must exist, with a tensor in place of each quantized subclass.
+  Value DequantizedTree() const;
+  // Whether it is quantized by a scheme that we do not know, but may be sound otherwise.
+  bool unsupported() const {
+    return quantization.problem && quantization.problem->kind() == ErrorKind::kUnsupported;
+  }
+};
+
+TensorInfo Describe(const views::LogicalTensor& tensor);
+
+}  // namespace tensorhaul::api

@@ -1,0 +1,83 @@
+#include "tensorhaul/save.h"
+
+#include <unordered_map>
+
+#include "api/conversion/exported_model.h"
+#include "api/output/destination.h"
+#include "base/fail.h"
+#include "catalog/value_tree.h"
+#include "formats/torch/reader.h"
+#include "io/folder.h"
+
+namespace tensorhaul {
+
+Format FormatToSave(const std::filesystem::path& destination, const SaveOptions& options) {
+  if (options.format) return *options.format;
+  // What was loaded from "last.ckpt" can be saved there again.
+  if (io::IsFile(destination) && !api::IsSafetensorsFileName(destination)) {
+    const io::SourcePtr file = io::OpenFile(destination);
+    if (formats::torch::Sniff(file->ReadString(0, std::min<int64_t>(file->size(), 4)))) {
+      return Format::kTorch;
+    }
+  }
+  return api::FormatByName(destination);
+}
+
+WriteResult Save(std::span<const NamedTensor> tensors, const std::filesystem::path& destination,
+                 const SaveOptions& options) {
+  Value tree = Value::Dict();
+  for (const NamedTensor& tensor : tensors) {
+    tree.Add(Value::String(tensor.name), Value::TensorNamed(tensor.name));
+  }
+  return Save(tree, tensors, destination, options);
+}
+
+WriteResult Save(const Value& tree, std::span<const NamedTensor> tensors,
+                 const std::filesystem::path& destination, const SaveOptions& options) {
+  const api::Destination target(destination, FormatToSave(destination, options),
+                                api::Destination::Replace::kModel);
+  const std::string path = destination.string();
+  std::unordered_map<std::string_view, const ConstTensorView*> views;
+  for (const NamedTensor& tensor : tensors) {
+    if (!views.emplace(tensor.name, &tensor.view).second) {
+      Fail(ErrorKind::kInvalidArgument, path, "two tensors would be named {}", Quoted(tensor.name));
+    }
+  }
+  api::OutputSpec output{
+      .metadata = options.metadata, .tree = tree, .max_shard_size = options.max_shard_size};
+  UniqueNames names;
+  std::vector<std::string> unused;
+  std::vector<views::LogicalTensor> listed;
+  VisitTensors(output.tree, "", [&](Value& leaf, const std::string& dotted) {
+    const auto view = views.find(leaf.text);
+    if (view == views.end()) {
+      Fail(ErrorKind::kInvalidArgument, path, "the tree names tensor {}, which is not given",
+           Quoted(leaf.text));
+    }
+    // Only a torch.save file keeps apart two paths that are spelled alike.
+    leaf.text = target.format() == Format::kTorch ? names.Claim(dotted, path, unused) : dotted;
+    const auto stored =
+        std::make_shared<const StoredTensor>(StoredTensor::InMemory(leaf.text, *view->second));
+    listed.push_back({.name = stored->name, .shape = stored->shape});
+    output.parameters += ElementCount(stored->shape);
+    output.Add(views::LogicalTensor::Of(stored), stored->dtype, std::ssize(output.tensors));
+  });
+  std::vector<std::string> warnings;
+  if (target.format() == Format::kSafetensors) {
+    if (const auto plain = PathsOfPlainValues(output.tree); !plain.empty()) {
+      Fail(ErrorKind::kInvalidArgument, path,
+           "safetensors holds only tensors, so not {}; save to a .pt file instead",
+           QuotedList(plain));
+    }
+    // FSDP gives the other ranks an empty state dict, which would replace rank 0's model.
+    if (listed.empty() && target.is_folder()) {
+      Fail(ErrorKind::kInvalidArgument, path, "there are no tensors, so the model would be empty");
+    }
+    api::ExportedModel(target, {}, {}, output.stem).Check(listed, {}, warnings);
+  }
+  WriteResult result = target.Write(std::move(output), false, options.job);
+  result.warnings.insert(result.warnings.begin(), warnings.begin(), warnings.end());
+  return result;
+}
+
+}  // namespace tensorhaul

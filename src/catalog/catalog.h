@@ -1,0 +1,124 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <map>
+#include <memory>
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "base/dims.h"
+#include "base/json.h"
+#include "io/source.h"
+#include "tensorhaul/dtype.h"
+
+namespace tensorhaul {
+struct Value;
+}  // namespace tensorhaul
+
+namespace tensorhaul {
+
+inline constexpr int64_t kMaxTensors = 4'000'000;
+
+// A range of a source with a known CRC-32. Chunks that lie in one record share the object.
+struct ChecksummedRange {
+  int64_t offset = 0;
+  int64_t size = 0;
+  uint32_t crc32 = 0;
+  // What the tensors in it add up to, up to its size; 0 if that is not known.
+  int64_t used_bytes = 0;
+};
+
+// What must be done to stored elements to get their values.
+struct Fixups {
+  bool swap_bytes = false;
+  bool conjugate = false;
+  bool negate = false;
+
+  bool any() const { return swap_bytes || conjugate || negate; }
+  bool operator==(const Fixups&) const = default;
+};
+
+class ChunkLocator;
+
+// Where one box of a tensor lies. The format has checked that all of it is within the source.
+struct Chunk {
+  Box box{};
+  Dims strides{};  // In elements; never negative, but maybe zero.
+  io::SourcePtr source{};
+  int64_t offset = 0;  // In bytes, of the box's first element. Not necessarily aligned.
+  std::shared_ptr<const ChecksummedRange> record{};
+  Fixups fixups{};
+  // Set where finding the elements takes a read of its own, which a DCP folder with a million
+  // chunks cannot afford on opening. Only `box` and the name of `source` then mean anything.
+  std::shared_ptr<ChunkLocator> locator{};
+
+  // The chunk with all its fields. Call it only for a chunk whose elements are wanted.
+  const Chunk& Located() const;
+
+  // A chunk of `file` that `locate` finds on first use, on any thread.
+  static Chunk Deferred(Box box, io::SourcePtr file, std::function<Chunk()> locate);
+};
+
+// A tensor as the files hold it. Its chunks are not empty, and cover it exactly once.
+struct StoredTensor {
+  std::string name{};
+  DType dtype = DType::kU8;
+  Dims shape{};
+  std::vector<Chunk> chunks{};
+  // For the bit-packed dtypes: `shape` is the number of bytes, and this is the declared shape.
+  std::optional<Dims> packed_shape{};
+  // If not empty, the tensor is listed but has no chunks, and reading it fails for this reason.
+  std::string unreadable{};
+  // It is unreadable because the files contradict each other, not because of its kind.
+  bool is_damaged = false;
+  // What only `verify` reads: other ranks' copies, and the parts of an unreadable tensor.
+  std::vector<Chunk> spare_chunks{};
+
+  // A row-major tensor in one piece.
+  static StoredTensor Dense(std::string name, DType dtype, Dims shape, io::SourcePtr source,
+                            int64_t offset);
+  // The caller's memory, which must outlive the result.
+  static StoredTensor InMemory(std::string name, const ConstTensorView& view);
+
+  int64_t size_bytes() const { return ElementCount(shape) * ElementSize(dtype); }
+  // For messages: the file that holds the first chunk, or `otherwise`.
+  const std::string& file(const std::string& otherwise) const {
+    // NOLINTNEXTLINE(bugprone-return-const-ref-from-parameter): callers pass the catalog's path.
+    return chunks.empty() ? otherwise : chunks.front().source->name();
+  }
+};
+
+using StoredPtr = std::shared_ptr<const StoredTensor>;
+
+// What lies between the name of a tensor subclass and that of an attribute: the place of its state.
+inline constexpr std::string_view kInsideWrapper = ".3.";
+// After a weight's name, these are the keys in the metadata of plain values that were saved beside
+// it: bitsandbytes' `weight_format`, and a scale that is a Python number.
+inline constexpr std::string_view kFormatNote = "_format";
+inline constexpr std::string_view kScaleNote = "_scale";
+
+// All that a format knows of a checkpoint.
+struct Catalog {
+  std::string format;
+  std::string path;                // As the user gave it.
+  std::vector<StoredPtr> tensors;  // Their names are unique.
+  std::map<std::string, std::string> metadata;
+  std::vector<std::string> warnings;
+  // What was saved, with each tensor by its name; null for a format that holds only tensors.
+  std::shared_ptr<const Value> tree;
+
+  // The model's config.json, or null, and the file that it came from.
+  Json config;
+  std::string config_path;
+  // What the index's "metadata" holds besides the totals; null if nothing.
+  Json index_metadata;
+  // The model's folder, where the tokenizer and other side files lie; empty if there is none.
+  std::filesystem::path folder;
+  // What the folder's weight files are called: "model", "diffusion_pytorch_model".
+  std::string stem = "model";
+};
+
+}  // namespace tensorhaul

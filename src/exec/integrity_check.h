@@ -1,0 +1,59 @@
+#pragma once
+
+#include <span>
+#include <unordered_map>
+#include <unordered_set>
+#include <vector>
+
+#include "base/crc.h"
+#include "exec/job.h"
+#include "exec/overflows.h"
+#include "plan/read_plan.h"
+
+namespace tensorhaul::exec {
+
+// Shows that what a job read is what was written: checksums hold, and no file changed meanwhile.
+// A record is checked if the job covers it, or reads whole tensors that make up half of those in
+// it.
+class IntegrityCheck {
+ public:
+  explicit IntegrityCheck(bool check_records) : check_records_(check_records) {}
+
+  // These announce what will be read, before any of it is, and from one thread.
+  void Expect(const plan::Plan& plan);
+  void Expect(const views::LogicalTensor& whole);
+  // Checks this tensor's records however little of them is read.
+  void Require(const StoredTensor& tensor);
+
+  // The size of the files that were announced.
+  int64_t file_bytes() const;
+
+  // Notes bytes that were just read from a chunk's source. Any thread may call it.
+  void OnRead(const Chunk& chunk, int64_t offset, std::span<const std::byte> bytes);
+
+  Overflows& overflows() { return overflows_; }
+
+  // Throws if anything is amiss, and warns of overflows. A record that was not seen exactly once is
+  // read again here.
+  void Finish(Job& job);
+
+ private:
+  struct RecordState {
+    const io::Source* source = nullptr;
+    const std::string* tensor = nullptr;
+    int64_t wanted_bytes = 0;
+    int64_t whole_chunk_bytes = 0;
+    CrcAccumulator crc;
+  };
+
+  RecordState* Open(const Chunk& chunk, const std::string& tensor);
+  void ExpectChunk(const Chunk& chunk, const std::string& tensor, int64_t bytes, int64_t width);
+
+  bool check_records_;
+  Overflows overflows_;
+  std::unordered_set<const io::Source*> sources_;
+  std::unordered_map<const ChecksummedRange*, RecordState> states_;
+  std::unordered_map<const quant::Encoding*, int64_t> decoded_elements_;
+};
+
+}  // namespace tensorhaul::exec

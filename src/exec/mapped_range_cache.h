@@ -1,0 +1,26 @@
+#pragma once
+
+#include <memory>
+
+#include "io/local/mapped_range.h"
+#include "plan/extents.h"
+
+namespace tensorhaul::exec {
+
+// Lets one task use the long extents that it reads where they lie, one window at a time.
+class MappedRangeCache {
+ public:
+  // A window counts as resident memory, so it stays within `budget` bytes.
+  MappedRangeCache(plan::Extents extents, int64_t budget);
+
+  // Where these bytes lie, until the next call. Null if they must be read.
+  const std::byte* Find(const plan::Extent& wanted);
+
+ private:
+  plan::Extents extents_;
+  int64_t longest_;
+  plan::Extent tried_{};
+  std::unique_ptr<io::MappedRange> mapped_;  // Of `tried_`, if that could be mapped.
+};
+
+}  // namespace tensorhaul::exec

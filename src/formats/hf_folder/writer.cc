@@ -1,0 +1,128 @@
+#include "formats/hf_folder/writer.h"
+
+#include <algorithm>
+#include <array>
+
+#include "base/fail.h"
+#include "formats/hf_folder/index.h"
+#include "formats/hf_folder/names.h"
+#include "formats/hf_folder/runs.h"
+#include "formats/safetensors/writer.h"
+#include "io/folder.h"
+#include "io/source.h"
+
+namespace tensorhaul::formats::hf_folder {
+namespace {
+
+namespace fs = std::filesystem;
+
+// Where each shard starts, and then the end.
+std::vector<size_t> ShardStarts(std::span<const TensorSpec> specs, int64_t max_size) {
+  std::vector<size_t> starts = {0};
+  int64_t filled = 0;
+  for (size_t i = 0, next = 0; i < specs.size(); i = next) {
+    int64_t size = 0;
+    while (next < specs.size() && specs[next].group == specs[i].group)
+      size += specs[next++].size_bytes;
+    if (filled > 0 && filled + size > max_size) {
+      starts.push_back(i);
+      filled = 0;
+    }
+    filled += size;
+  }
+  starts.push_back(specs.size());
+  return starts;
+}
+
+bool IsOtherWeights(const std::string& name) {
+  constexpr auto kExtensions = std::to_array<std::string_view>(
+      {".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", ".mlmodel", ".nemo"});
+  return IsCheckpointFileName(name) || name == "optimizer.bin" ||
+         std::ranges::any_of(kExtensions,
+                             [&](std::string_view end) { return name.ends_with(end); });
+}
+
+// A model is of no use without its tokenizer, while a missing picture does no harm.
+void CheckIsPresent(const fs::path& path) {
+  constexpr auto kNeeded =
+      std::to_array<std::string_view>({".json", ".model", ".tiktoken", ".txt"});
+  const io::SourcePtr file = io::OpenFile(path);
+  if (std::ranges::count(kNeeded, path.extension().string()) > 0) {
+    RefuseLfsPointer(file->ReadString(0, std::min<int64_t>(file->size(), 64)), path);
+  }
+}
+
+// Adds the files below `root / relative`. False if weights are among them.
+bool ListSubfolder(const fs::path& root, const fs::path& relative,
+                   std::vector<std::string>& files) {
+  // Links may lead in a circle.
+  constexpr int kMostLevels = 8;
+  if (std::distance(relative.begin(), relative.end()) > kMostLevels) return false;
+  for (const std::string& name : io::ListFolder(root / relative)) {
+    if (IsOtherWeights(name)) return false;
+    if (name.starts_with('.') || name == "__pycache__") continue;
+    if (io::IsFile(root / relative / name)) {
+      files.push_back((relative / name).string());
+    } else if (io::IsFolder(root / relative / name) &&
+               !ListSubfolder(root, relative / name, files)) {
+      return false;
+    }
+  }
+  return true;
+}
+
+}  // namespace
+
+Layout LayOut(std::span<const TensorSpec> specs, const FolderStyle& style,
+              const std::string& path) {
+  const std::vector<size_t> starts = ShardStarts(specs, style.max_shard_size);
+  const size_t count = starts.size() - 1;
+  Layout layout;
+  Json weight_map = Json::Object();
+  int64_t total_size = 0;
+  for (size_t s = 0; s < count; ++s) {
+    FileLayout file = safetensors::LayOut(specs, starts[s], starts[s + 1], style.metadata, path);
+    file.name = count == 1 ? style.stem + ".safetensors"
+                           : fmt::format("{}-{:05}-of-{:05}.safetensors", style.stem, s + 1, count);
+    for (size_t i = starts[s]; i < starts[s + 1]; ++i) {
+      weight_map.Append(Json::String(file.name), specs[i].name);
+      total_size += specs[i].size_bytes;
+    }
+    layout.push_back(std::move(file));
+  }
+  if (specs.empty()) return layout;
+  std::ranges::sort(weight_map.members(), {}, &Json::Member::key);
+  Json totals = Json::Object();
+  totals.Set("total_parameters", Json::Int(style.parameters))
+      .Set("total_size", Json::Int(total_size));
+  for (const auto& [key, value] : style.index_metadata.members()) totals.Set(key, value);
+  Json index = Json::Object();
+  index.Set("metadata", std::move(totals)).Set("weight_map", std::move(weight_map));
+  layout.push_back(
+      FileLayout::OfText(style.stem + ".safetensors.index.json", index.Dump(2) + "\n"));
+  return layout;
+}
+
+SideFiles ListSideFiles(const fs::path& folder) {
+  SideFiles side;
+  for (const std::string& name : io::ListFolder(folder)) {
+    if (name == "config.json" || name == "__pycache__" ||
+        (name.starts_with('.') && name != ".gitattributes")) {
+      continue;
+    }
+    std::vector<std::string> files;
+    std::error_code ignored;
+    if (fs::is_other(folder / name, ignored)) continue;
+    if (!io::IsFolder(folder / name) && !IsOtherWeights(name)) {
+      CheckIsPresent(folder / name);
+      side.copied.push_back(name);
+    } else if (io::IsFolder(folder / name) && ListSubfolder(folder, name, files)) {
+      side.copied.insert(side.copied.end(), files.begin(), files.end());
+    } else if (!name.ends_with(".index.json") && !IsTrainingState(name)) {
+      side.skipped.push_back(name);
+    }
+  }
+  return side;
+}
+
+}  // namespace tensorhaul::formats::hf_folder

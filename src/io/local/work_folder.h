@@ -1,0 +1,43 @@
+#pragma once
+
+#include <filesystem>
+#include <functional>
+#include <string>
+
+#include "io/local/syscalls.h"
+
+// The hidden folder in which an output is built, and whose contents say how far its publishing got:
+//   lock      held while its run lives
+//   new       the output; after an exchange of folders, the old one
+//   old       the old folder, where two renames stand in for an exchange
+//   replaced  the entries of `old` or `new` that may go; any other belongs in the target
+//   outdated  for a folder that is refilled in place: the entries to remove first
+//   filling   what `outdated` is renamed to once they are gone
+// Every `target` here is absolute, and leads through no symbolic link.
+namespace tensorhaul::io::work {
+
+// Creates one beside or inside the target, and locks it. Messages call the target `shown_name`.
+std::filesystem::path Create(const std::filesystem::path& target, const std::string& shown_name,
+                             Descriptor& lock);
+
+// Starts to replace the folder `target` with `new`, and FinishOrRollBack does the rest. May move
+// `work`.
+void ReplaceFolder(std::filesystem::path& work, const std::filesystem::path& target,
+                   const std::function<bool(const std::string&)>& is_outdated);
+
+// Finishes or undoes the publishing from any point, then removes `work` and releases its lock.
+// What cannot go where it belongs, because something else has come there meanwhile, is moved to a
+// folder named TARGET.recovered-XXXXXXXX. If it throws, it may be called again.
+void FinishOrRollBack(const std::filesystem::path& work, const std::filesystem::path& target,
+                      Descriptor& lock);
+
+// Settles those of the target's dead runs, and removes unpublished ones of its dead neighbours.
+void Recover(const std::filesystem::path& target);
+
+// These throw if a run, dead or alive, has moved the folder away, or has refilled it only in part.
+void CheckNotMovedAway(const std::filesystem::path& target);
+void CheckNotHalfFilled(const std::filesystem::path& target);
+
+inline constexpr std::string_view kPrefix = ".tensorhaul-tmp-";
+
+}  // namespace tensorhaul::io::work

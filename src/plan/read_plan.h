@@ -1,0 +1,60 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <vector>
+
+#include "tensorhaul/sharding.h"
+#include "views/logical.h"
+
+namespace tensorhaul::plan {
+
+// An evenly strided piece of one chunk or quantized weight, and where it goes. It has rank 1 or
+// more, and points into the tensor that it was planned from. Its tiles are counted, not listed, so
+// a plan's size does not depend on the tensors' sizes.
+struct Copy {
+  const std::string* name = nullptr;  // Of the tensor, for messages.
+  Dims shape{};
+
+  // For stored values: dimensions run from the slowest in the file to the fastest.
+  const Chunk* chunk = nullptr;
+  DType dtype = DType::kU8;
+  int64_t offset = 0;  // In bytes, from the start of the chunk's source.
+  Dims strides{};      // In elements. For a quantized weight: steps along its dimensions.
+  // A tile's dimensions from this one on are fetched by one read, small gaps included.
+  size_t read_axis = 0;
+
+  // For a quantized weight: dimensions are those of its description.
+  const quant::Encoding* quantized = nullptr;
+  Dims origin{};
+
+  std::byte* destination = nullptr;
+  DType destination_dtype = DType::kU8;
+  Dims destination_strides{};
+
+  Dims tile{};  // The shape of a full tile.
+
+  int64_t TileCount() const;
+  Box Tile(int64_t index) const;
+  int64_t destination_bytes() const { return ElementCount(shape) * ElementSize(destination_dtype); }
+};
+
+using Plan = std::vector<Copy>;
+
+// Appends the blocks that fill `destination` with `selection` of `tensor`, and checks that they add
+// up to it. The request must be valid: see CheckRequest.
+void AddRead(Plan& plan, const views::LogicalTensor& tensor, const Selection& selection,
+             const TensorView& destination);
+
+// The blocks that copy a box of a stored tensor into row-major memory.
+Plan PlanStoredBox(const StoredTensor& tensor, const Box& box, DType dtype, void* out);
+
+// The blocks of a box, to be counted or located but not run.
+Plan PlanWithoutDestination(const views::LogicalTensor& tensor, const Box& box);
+
+Selection SelectBox(const Box& box);
+
+// Orders the blocks by file and offset.
+void SortByPosition(Plan& plan);
+
+}  // namespace tensorhaul::plan
