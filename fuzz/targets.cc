@@ -45,7 +45,7 @@ void Safetensors(std::string_view input) {
 void Zip(std::string_view input) {
   namespace zip = formats::zip;
   const io::SourcePtr file = MakeSource(input);
-  const zip::Archive archive(zip::Extent::Whole(file), std::make_shared<zip::Inflater>());
+  const zip::Archive archive(io::Extent::Whole(file), std::make_shared<zip::Inflater>());
   for (const std::string_view entry : Split(input, zip::kCentralMagic)) {
     constexpr size_t kNameSizeAt = 24;
     constexpr size_t kNameAt = 42;

@@ -30,7 +30,7 @@ Quantization ParseQuantization(std::string_view name) {
 
 WriteResult Convert(const std::filesystem::path& source, const std::filesystem::path& destination,
                     const ConvertOptions& options) {
-  api::Conversion conversion(source, destination, options);
+  api::Conversion conversion(io::Locate(source), io::Locate(destination), options);
   const api::Destination& target = conversion.target();
   const bool verify = conversion.source().verify;
   api::OutputSpec output = conversion.MakeOutputSpec();

@@ -9,7 +9,7 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "exec/scan.h"
-#include "io/folder.h"
+#include "io/store.h"
 #include "kernels/measure.h"
 
 namespace tensorhaul {
@@ -18,15 +18,15 @@ namespace {
 using views::LogicalTensor;
 using Pair = std::pair<const LogicalTensor*, const LogicalTensor*>;
 
-api::OpenedCheckpoint OpenSide(const std::filesystem::path& path, SourceOptions options) {
-  if (!io::IsFolder(path)) options.weights = options.variant = "";
+api::OpenedCheckpoint OpenSide(const io::Location& path, SourceOptions options) {
+  if (!path.IsFolder()) options.weights = options.variant = "";
   return api::OpenedCheckpoint::Open(path, options);
 }
 
 struct Side {
   Side(const std::filesystem::path& path, const SourceOptions& options,
        std::vector<std::string>& warnings)
-      : source(OpenSide(path, options)), tensors(source.Understood()) {
+      : source(OpenSide(io::Locate(path), options)), tensors(source.Understood()) {
     std::ranges::sort(tensors, NaturalLess, &LogicalTensor::name);
     for (const LogicalTensor& tensor : tensors) by_name[tensor.name] = &tensor;
     warnings.insert(warnings.end(), source.catalog.warnings.begin(), source.catalog.warnings.end());
@@ -122,7 +122,7 @@ DiffResult Diff(const std::filesystem::path& a, const std::filesystem::path& b,
   const bool valid = options.atol >= 0 && options.rtol >= 0;
   if (!valid) Fail(ErrorKind::kInvalidArgument, "", "a tolerance must be 0 or more");
   const bool picks = !options.source.weights.empty() || !options.source.variant.empty();
-  if (picks && io::IsFile(a) && io::IsFile(b)) {
+  if (picks && io::Locate(a).IsFile() && io::Locate(b).IsFile()) {
     Fail(ErrorKind::kInvalidArgument, a.string(),
          "both are files, but `weights` and `variant` pick among those of a folder");
   }

@@ -1,16 +1,16 @@
 #include "tensorhaul/internal/drop_in.h"
 
 #include "api/checkpoint_state.h"
-#include "io/folder.h"
+#include "io/store.h"
 
 namespace tensorhaul::internal {
 namespace {
 
 // Numbered files are an index's shards, a series or ranks' pieces, which have rules of their own.
-bool HasOnlyLooseFiles(const std::filesystem::path& path) {
-  if (!io::IsFolder(path)) return false;
+bool HasOnlyLooseFiles(const io::Location& path) {
+  if (!path.IsFolder()) return false;
   bool found = false;
-  for (const std::string& name : io::ListFolder(path)) {
+  for (const std::string& name : path.List()) {
     if (name.find(".index.") != std::string::npos) return false;
     found = found || (name.ends_with(".safetensors") && name.find("-of-") == std::string::npos);
   }
@@ -20,11 +20,13 @@ bool HasOnlyLooseFiles(const std::filesystem::path& path) {
 }  // namespace
 
 Checkpoint OpenLikeTorchReader(const std::filesystem::path& path, const OpenOptions& options) {
+  const io::Location location = io::Locate(path);
   const auto open = [&](const SourceOptions& source) {
-    return api::CheckpointOf(api::OpenedCheckpoint::Open(path, source, /*keep_mxfp4_layout=*/true),
-                             options.dequantize);
+    return api::CheckpointOf(
+        api::OpenedCheckpoint::Open(location, source, /*keep_mxfp4_layout=*/true),
+        options.dequantize);
   };
-  if (!HasOnlyLooseFiles(path)) return open(options.source);
+  if (!HasOnlyLooseFiles(location)) return open(options.source);
   SourceOptions merged = options.source;
   merged.weights = "*.safetensors";
   try {

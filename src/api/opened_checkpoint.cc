@@ -9,7 +9,7 @@
 #include "formats/hf_folder/reader.h"
 #include "formats/registry.h"
 #include "formats/torch/subclasses.h"
-#include "io/folder.h"
+#include "io/store.h"
 
 namespace tensorhaul::api {
 namespace {
@@ -93,12 +93,11 @@ std::vector<LogicalTensor> ListValues(const OpenedCheckpoint& source, bool refus
 }
 
 // The tensors stay quantized as their own config says, if they have one.
-void BorrowConfig(const std::filesystem::path& from, Catalog& catalog) {
+void BorrowConfig(const io::Location& from, Catalog& catalog) {
   quant::Config own = quant::Config::Find(catalog);
-  formats::AdoptModelFolder(from.filename() == "config.json"
-                                ? std::filesystem::absolute(from).parent_path()
-                                : formats::hf_folder::ResolveHubCache(from),
-                            catalog);
+  formats::AdoptModelFolder(
+      from.name() == "config.json" ? from.parent() : formats::hf_folder::ResolveHubCache(from),
+      catalog);
   if (own.json.is_null()) return;
   quant::EraseFromModelConfig(catalog.config);
   catalog.config.Set("quantization_config", own.json.Set("quant_method", Json::String(own.method)));
@@ -112,31 +111,30 @@ Role RoleUnderUnknownScheme(const LogicalTensor& tensor) {
 }
 
 // A URL, or a hub's ORG/NAME.
-bool LooksRemote(const std::filesystem::path& path) {
-  const std::string text = path.string();
+bool LooksRemote(const io::Location& path) {
+  const std::string& text = path.key();
   return text.find("://") != std::string::npos ||
-         (std::ranges::count(text, '/') == 1 && path.is_relative() && !io::Exists(*path.begin()));
+         (std::ranges::count(text, '/') == 1 && !path.parent().Exists());
 }
 
-Catalog ReadLocal(const std::filesystem::path& path, const SourceOptions& options) {
+}  // namespace
+
+OpenedCheckpoint OpenedCheckpoint::Open(const io::Location& path, const SourceOptions& options,
+                                        bool keep_mxfp4_layout, const io::Location& config_from) {
+  OpenedCheckpoint source;
   try {
-    return formats::ReadCheckpoint(path, options);
+    formats::ReadCheckpoint(path, options, [&](Catalog catalog) {
+      if (!config_from.empty()) BorrowConfig(config_from, catalog);
+      source = {std::move(catalog), {}, options.verify};
+      source.quantization =
+          quant::Recognise(source.catalog, {options.block_size, keep_mxfp4_layout});
+    });
   } catch (const Error& error) {
     if (error.kind() != ErrorKind::kNotFound || !LooksRemote(path)) throw;
     throw Error(error.kind(), "",
                 std::string(error.what()) + "; if this names a remote model, download it first",
                 error.system_error());
   }
-}
-
-}  // namespace
-
-OpenedCheckpoint OpenedCheckpoint::Open(const std::filesystem::path& path,
-                                        const SourceOptions& options, bool keep_mxfp4_layout,
-                                        const std::filesystem::path& config_from) {
-  OpenedCheckpoint source{ReadLocal(path, options), {}, options.verify};
-  if (!config_from.empty()) BorrowConfig(config_from, source.catalog);
-  source.quantization = quant::Recognise(source.catalog, {options.block_size, keep_mxfp4_layout});
   std::ranges::copy(source.quantization.warnings, std::back_inserter(source.catalog.warnings));
   return source;
 }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <vector>
 
 #include "catalog/catalog.h"
@@ -17,9 +16,9 @@ struct OpenedCheckpoint {
   quant::Recognition quantization;
   bool verify = true;
 
-  static OpenedCheckpoint Open(const std::filesystem::path& path, const SourceOptions& options,
+  static OpenedCheckpoint Open(const io::Location& path, const SourceOptions& options,
                                bool keep_mxfp4_layout = false,
-                               const std::filesystem::path& config_from = {});
+                               const io::Location& config_from = {});
 
   // One tensor for each quantized weight, and each plain one. Reading a weight that was refused
   // fails. Throws the quantization's problem, or the first refusal if there is nothing else to

@@ -7,20 +7,21 @@
 #include "base/fail.h"
 #include "catalog/value_tree.h"
 #include "formats/torch/reader.h"
-#include "io/folder.h"
+#include "io/store.h"
 
 namespace tensorhaul {
 
 Format FormatToSave(const std::filesystem::path& destination, const SaveOptions& options) {
   if (options.format) return *options.format;
+  const io::Location path = io::Locate(destination);
   // What was loaded from "last.ckpt" can be saved there again.
-  if (io::IsFile(destination) && !api::IsSafetensorsFileName(destination)) {
-    const io::SourcePtr file = io::OpenFile(destination);
+  if (path.IsFile() && !api::IsSafetensorsFileName(path)) {
+    const io::SourcePtr file = path.Open();
     if (formats::torch::Sniff(file->ReadString(0, std::min<int64_t>(file->size(), 4)))) {
       return Format::kTorch;
     }
   }
-  return api::FormatByName(destination);
+  return api::FormatByName(path);
 }
 
 WriteResult Save(std::span<const NamedTensor> tensors, const std::filesystem::path& destination,
@@ -34,7 +35,7 @@ WriteResult Save(std::span<const NamedTensor> tensors, const std::filesystem::pa
 
 WriteResult Save(const Value& tree, std::span<const NamedTensor> tensors,
                  const std::filesystem::path& destination, const SaveOptions& options) {
-  const api::Destination target(destination, FormatToSave(destination, options),
+  const api::Destination target(io::Locate(destination), FormatToSave(destination, options),
                                 api::Destination::Replace::kModel);
   const std::string path = destination.string();
   std::unordered_map<std::string_view, const ConstTensorView*> views;

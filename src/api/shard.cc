@@ -3,7 +3,6 @@
 #include <sys/resource.h>
 
 #include <algorithm>
-#include <deque>
 
 #include "api/conversion/conversion.h"
 #include "base/fail.h"
@@ -97,15 +96,14 @@ class Sharder {
     return bytes;
   }
 
-  void Write(int64_t first, int64_t end, const io::AtomicOutput& atomic_output,
-             const JobOptions& job) const {
-    std::deque<io::OutputFile> files;
+  void Write(int64_t first, int64_t end, io::Output& folder, const JobOptions& job) const {
+    std::vector<std::unique_ptr<io::OutputFile>> files;
     std::vector<std::vector<exec::Share>> shares(specs_.size());
     std::vector<Selection> selections;
     for (int64_t rank = first; rank < end; ++rank) {
       const FileLayout layout = LayOut(rank, selections);
-      const io::OutputFile& file = files.emplace_back(atomic_output.Create(
-          formats::safetensors_per_rank::FileName(rank, ElementCount(plan_.mesh))));
+      io::OutputFile& file = *files.emplace_back(
+          folder.Create(formats::safetensors_per_rank::FileName(rank, ElementCount(plan_.mesh))));
       file.Reserve(layout.size);
       for (const Framing& framing : layout.framing({})) {
         file.WriteAt(framing.offset, io::AsBytes(framing.bytes));
@@ -118,7 +116,7 @@ class Sharder {
       }
     }
     exec::Scatter(output_.tensors, shares, source_.verify, job);
-    for (io::OutputFile& file : files) file.Finish();
+    for (const auto& file : files) file->Finish();
   }
 
  private:
@@ -172,7 +170,7 @@ WriteResult Shard(const std::filesystem::path& source, const std::filesystem::pa
     Fail(ErrorKind::kInvalidArgument, "", "mesh {} must have from 1 to {} ranks",
          FormatDims(plan.mesh), formats::safetensors_per_rank::kMaxRanks);
   }
-  api::Conversion conversion(source, destination, options);
+  api::Conversion conversion(io::Locate(source), io::Locate(destination), options);
   const api::OpenedCheckpoint& opened = conversion.source();
   const api::Destination& target = conversion.target();
   if (target.format() != Format::kSafetensors || !target.is_folder() || options.team) {
@@ -200,17 +198,17 @@ WriteResult Shard(const std::filesystem::path& source, const std::filesystem::pa
   } catch (const Error& error) {
     throw Error(error.kind(), opened.catalog.path, error.what());
   }
-  io::AtomicOutput atomic_output(destination, io::AtomicOutput::Kind::kFolder);
-  atomic_output.RequireSpace(result.bytes);
+  const auto folder = target.path().store().Begin(target.path().key(), target.kind());
+  folder->RequireSpace(result.bytes);
   const int64_t step = MostOpenFiles();
   JobOptions job = api::CollectingWarnings(options.job, result.warnings);
   for (int64_t first = 0; first < ranks; first += step) {
-    sharder->Write(first, std::min(first + step, ranks), atomic_output, job);
+    sharder->Write(first, std::min(first + step, ranks), *folder, job);
     job.warn = nullptr;  // Each pass casts the same values.
   }
-  exec::WriteLayout(extra_files, extras.tensors, atomic_output, opened.verify, options.job);
+  exec::WriteLayout(extra_files, extras.tensors, *folder, opened.verify, options.job);
   for (const FileLayout& file : extra_files) result.bytes += file.size;
-  target.Publish(atomic_output, result.warnings);
+  target.Publish(*folder, result.warnings);
   return conversion.Complete(std::move(result));
 }
 

@@ -6,7 +6,7 @@
 #include "base/fail.h"
 #include "base/json.h"
 #include "base/text.h"
-#include "io/source.h"
+#include "io/store.h"
 #include "tensorhaul/shard.h"
 
 namespace tensorhaul {
@@ -120,7 +120,7 @@ ShardPlan ShardPlan::Read(std::string_view mesh, const std::filesystem::path& fi
          Quoted(mesh));
   }
   const std::string path = file.string();
-  const Json rules = Json::Parse(io::ReadSmallFile(file, kMaxPlanBytes), path);
+  const Json rules = Json::Parse(io::Locate(path).Open()->ReadAll(kMaxPlanBytes), path);
   if (!rules.is_object()) {
     Fail(ErrorKind::kInvalidArgument, path, "a plan is an object that maps patterns to placements");
   }

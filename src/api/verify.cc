@@ -9,7 +9,7 @@
 #include "api/reports/json_lists.h"
 #include "base/fail.h"
 #include "exec/scan.h"
-#include "io/folder.h"
+#include "io/store.h"
 #include "kernels/measure.h"
 
 namespace tensorhaul {
@@ -40,7 +40,7 @@ class Verification {
  public:
   explicit Verification(const JobOptions& job) : job_(job) {}
 
-  VerifyResult Run(const std::filesystem::path& path, const SourceOptions& options) {
+  VerifyResult Run(const io::Location& path, const SourceOptions& options) {
     std::optional<api::OpenedCheckpoint> source;
     if (!Attempt([&] { source = api::OpenedCheckpoint::Open(path, options); })) return result_;
     result_.warnings = source->catalog.warnings;
@@ -166,8 +166,9 @@ std::string VerifyResult::Report(ReportStyle style) const {
 
 VerifyResult Verify(const std::filesystem::path& path, const SourceOptions& source,
                     const JobOptions& job) {
-  if (!io::Exists(path)) FailSystem(path.string(), "open", ENOENT);
-  return Verification(job).Run(path, source);
+  const io::Location location = io::Locate(path);
+  if (!location.Exists()) FailSystem(path.string(), "open", ENOENT);
+  return Verification(job).Run(location, source);
 }
 
 }  // namespace tensorhaul

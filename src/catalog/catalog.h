@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <filesystem>
 #include <functional>
 #include <map>
 #include <memory>
@@ -11,7 +10,7 @@
 
 #include "base/dims.h"
 #include "base/json.h"
-#include "io/source.h"
+#include "io/store.h"
 #include "tensorhaul/dtype.h"
 
 namespace tensorhaul {
@@ -103,8 +102,9 @@ inline constexpr std::string_view kScaleNote = "_scale";
 // All that a format knows of a checkpoint.
 struct Catalog {
   std::string format;
-  std::string path;                // As the user gave it.
-  std::vector<StoredPtr> tensors;  // Their names are unique.
+  std::string path;                        // As the user gave it.
+  std::shared_ptr<const io::Store> store;  // Null if only open files were given.
+  std::vector<StoredPtr> tensors;          // Their names are unique.
   std::map<std::string, std::string> metadata;
   std::vector<std::string> warnings;
   // What was saved, with each tensor by its name; null for a format that holds only tensors.
@@ -116,7 +116,7 @@ struct Catalog {
   // What the index's "metadata" holds besides the totals; null if nothing.
   Json index_metadata;
   // The model's folder, where the tokenizer and other side files lie; empty if there is none.
-  std::filesystem::path folder;
+  io::Location folder;
   // What the folder's weight files are called: "model", "diffusion_pytorch_model".
   std::string stem = "model";
 };

@@ -8,7 +8,6 @@
 #include <utility>
 
 #include "base/fail.h"
-#include "formats/containers/zip/inflate.h"
 
 namespace tensorhaul {
 namespace {
@@ -109,7 +108,7 @@ std::optional<bool> AreEqual(const Chunk& a, const Chunk& b, int64_t width) {
       return true;
     }
     const int64_t size = extent * width;
-    if (extent <= count && zip::SameBytes({a.source, a.offset, size}, {b.source, b.offset, size})) {
+    if (extent <= count && io::SameBytes({a.source, a.offset, size}, {b.source, b.offset, size})) {
       return true;
     }
     if (row_major) return false;

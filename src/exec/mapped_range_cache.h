@@ -2,7 +2,7 @@
 
 #include <memory>
 
-#include "io/local/mapped_range.h"
+#include "io/source.h"
 #include "plan/extents.h"
 
 namespace tensorhaul::exec {

@@ -3,7 +3,7 @@
 #include <vector>
 
 #include "exec/writer.h"
-#include "io/local/output_file.h"
+#include "io/store.h"
 #include "tensorhaul/sharding.h"
 
 namespace tensorhaul::exec {
@@ -11,7 +11,7 @@ namespace tensorhaul::exec {
 // A part of an output, and each place in the files where its row-major bytes go.
 struct Share {
   Selection selection;  // Ascending intervals with a step of one.
-  std::vector<std::pair<const io::OutputFile*, int64_t>> places{};
+  std::vector<std::pair<io::OutputFile*, int64_t>> places{};
 };
 
 // Runs each producer once, and writes the shares of its outputs, which are indexed as by SpecsOf.

@@ -79,7 +79,7 @@ class LayoutWriter {
   int64_t tensor_bytes() const { return tensor_bytes_; }
   IntegrityCheck& integrity() { return integrity_; }
 
-  void Write(const FileLayout& layout, io::OutputFile file, Job& job) {
+  void Write(const FileLayout& layout, io::OutputFile& file, Job& job) {
     file.Reserve(layout.size);
     std::vector<CrcAccumulator> crcs(layout.needs_crcs ? layout.slots.size() : 0);
     WriteSlots(layout, file, crcs, job);
@@ -99,8 +99,8 @@ class LayoutWriter {
     int64_t size;
   };
 
-  void WriteSlots(const FileLayout& layout, const io::OutputFile& file,
-                  std::vector<CrcAccumulator>& crcs, Job& job) {
+  void WriteSlots(const FileLayout& layout, io::OutputFile& file, std::vector<CrcAccumulator>& crcs,
+                  Job& job) {
     std::unordered_multimap<size_t, size_t> slots_of_output;
     std::unordered_set<size_t> seen;
     std::vector<size_t> order;
@@ -162,14 +162,14 @@ void RunProducers(
   job.ParallelFor(tasks.count(), run, PrefetchExtents(extents_of, true));
 }
 
-void WriteLayout(const Layout& layout, const Producers& producers, io::AtomicOutput& atomic_output,
+void WriteLayout(const Layout& layout, const Producers& producers, io::Output& output,
                  bool check_records, const JobOptions& options) {
   LayoutWriter writer(layout, producers, check_records);
   Job job(options, writer.tensor_bytes());
   int64_t size = 0;
   for (const FileLayout& file : layout) size += file.size;
-  atomic_output.RequireSpace(size);
-  for (const FileLayout& file : layout) writer.Write(file, atomic_output.Create(file.name), job);
+  output.RequireSpace(size);
+  for (const FileLayout& file : layout) writer.Write(file, *output.Create(file.name), job);
   writer.integrity().Finish(job);
   job.Report();
 }

@@ -8,7 +8,7 @@
 #include "catalog/file_layout.h"
 #include "exec/integrity_check.h"
 #include "exec/job.h"
-#include "io/local/atomic_output.h"
+#include "io/store.h"
 #include "plan/extents.h"
 #include "views/logical.h"
 
@@ -51,7 +51,7 @@ void RunProducers(
     const std::function<void(size_t, size_t, int64_t, std::span<const std::byte>)>& emit);
 
 // Writes, syncs and audits the layout's files. All that is left is to publish them.
-void WriteLayout(const Layout& layout, const Producers& producers, io::AtomicOutput& atomic_output,
+void WriteLayout(const Layout& layout, const Producers& producers, io::Output& output,
                  bool check_records, const JobOptions& options);
 
 }  // namespace tensorhaul::exec

@@ -15,13 +15,10 @@
 #include "formats/torch/reader.h"
 #include "formats/torch_per_rank/reader.h"
 #include "formats/unrecognised.h"
-#include "io/folder.h"
-#include "io/local/atomic_output.h"
+#include "io/store.h"
 
 namespace tensorhaul::formats {
 namespace {
-
-namespace fs = std::filesystem;
 
 std::string ReadHead(const io::Source& source) {
   constexpr int64_t kHeadBytes = 512;
@@ -40,7 +37,7 @@ Catalog ReadSafetensors(const io::SourcePtr& source) {
   safetensors_per_rank::NoteLoneFile(catalog, source->name());
   if (!dcp::HoldsPieces(catalog)) return catalog;
   catalog = dcp::JoinPieces({catalog}, source->name());
-  if (dcp::IsPieceFileName(fs::path(source->name()).filename().string())) {
+  if (dcp::IsPieceFileName(source->name().substr(source->name().rfind('/') + 1))) {
     catalog.warnings.push_back(Printable(source->name()) +
                                ": holds one rank's pieces; open its folder for whole tensors");
   }
@@ -55,7 +52,7 @@ constexpr auto kFileFormats = std::to_array<FileFormat>({
 // A layout that ranks write. Any one file of such a name marks the folder.
 struct FolderFormat {
   bool (*marks)(std::string_view file_name);
-  Catalog (*read)(const fs::path& folder);
+  Catalog (*read)(const io::Location& folder);
 };
 
 constexpr auto kFolderFormats = std::to_array<FolderFormat>({
@@ -72,10 +69,10 @@ bool IsModelFileName(const std::string& name) {
   return weights && weights->is_standard();
 }
 
-Catalog WithConfig(Catalog catalog, const fs::path& folder) {
+Catalog WithConfig(Catalog catalog, const io::Location& folder) {
   // verl keeps the config and the tokenizer in a subfolder.
-  for (const fs::path& model : {folder / "huggingface", folder}) {
-    if (catalog.config.is_null() && io::Exists(model / "config.json"))
+  for (const io::Location& model : {folder / "huggingface", folder}) {
+    if (catalog.config.is_null() && (model / "config.json").Exists())
       AdoptModelFolder(model, catalog);
   }
   return catalog;
@@ -94,8 +91,9 @@ void EnterSubtree(const std::string& key, Catalog& catalog) {
   if (catalog.tree) catalog.tree = std::make_shared<Value>(SelectSubtree(*catalog.tree, key));
 }
 
-Catalog ReadFolder(const fs::path& folder, const SourceOptions& options, bool may_descend = true) {
-  const std::vector<std::string> entries = io::ListFolder(folder);
+Catalog ReadFolder(const io::Location& folder, const SourceOptions& options,
+                   bool may_descend = true) {
+  const std::vector<std::string> entries = folder.List();
   // A model's own weight files win, as they do for its loader.
   if (options.weights.empty() && options.variant.empty() &&
       std::ranges::none_of(entries, IsModelFileName)) {
@@ -106,9 +104,13 @@ Catalog ReadFolder(const fs::path& folder, const SourceOptions& options, bool ma
     // Only once, since links may lead in a circle.
     if (const auto inner =
             may_descend ? hf_folder::FindInnerModel(folder, entries) : std::nullopt) {
-      const fs::path model = folder / inner->folder;
+      const std::string model = (folder / inner->folder).key();
       Catalog catalog;
-      io::ReadOneVersion(model, [&] { catalog = ReadFolder(model, options, false); });
+      folder.store().ReadOneVersion(model, [&](const io::Store& store) {
+        catalog = ReadFolder({store, model}, options, false);
+      });
+      // The files of its folder are read later, and through the outer store.
+      if (!catalog.folder.empty()) catalog.folder = {folder.store(), catalog.folder.key()};
       if (!inner->subtree.empty()) EnterSubtree(inner->subtree, catalog);
       return WithConfig(std::move(catalog), folder);
     }
@@ -116,23 +118,22 @@ Catalog ReadFolder(const fs::path& folder, const SourceOptions& options, bool ma
   return hf_folder::ReadFolder(folder, entries, options, ReadFile);
 }
 
-Catalog ReadPath(const fs::path& path, SourceOptions options) {
-  if (io::IsFolder(path)) return ReadFolder(hf_folder::ResolveHubCache(path), options);
-  const io::SourcePtr file = io::OpenFile(path);
+Catalog ReadPath(const io::Location& path, SourceOptions options) {
+  if (path.IsFolder()) return ReadFolder(hf_folder::ResolveHubCache(path), options);
+  const io::SourcePtr file = path.Open();
   if (!options.weights.empty() || !options.variant.empty()) {
-    Fail(ErrorKind::kInvalidArgument, path.string(),
+    Fail(ErrorKind::kInvalidArgument, path.key(),
          "this is a file, but `weights` and `variant` pick among those of a folder");
   }
-  if (path.extension() == ".json" &&
-      path.filename().string().find(".index.") != std::string::npos) {
-    options.weights = path.filename().string();
-    return ReadFolder(path.has_parent_path() ? path.parent_path() : ".", options);
+  const io::Location folder = path.parent();
+  const std::string name = path.name();
+  if (name.ends_with(".json") && name.find(".index.") != std::string::npos) {
+    options.weights = name;
+    return ReadFolder(folder, options);
   }
-  const fs::path folder = path.has_parent_path() ? path.parent_path() : ".";
-  const std::string name = path.filename().string();
   if (dcp::IsMetadataName(name)) return WithConfig(dcp::OpenFolder(folder), folder);
   if (name.ends_with(".distcp")) {
-    Fail(ErrorKind::kInvalidArgument, path.string(),
+    Fail(ErrorKind::kInvalidArgument, path.key(),
          "this is one file of a DCP checkpoint; pass its folder");
   }
   Catalog catalog = ReadFile(file);
@@ -159,8 +160,8 @@ Catalog ReadFile(const io::SourcePtr& source) {
   FailUnrecognised(source->name(), head);
 }
 
-bool IsCheckpointFile(const fs::path& path) {
-  const std::string head = ReadHead(*io::OpenFile(path));
+bool IsCheckpointFile(const io::Location& path) {
+  const std::string head = ReadHead(*path.Open());
   return std::ranges::any_of(kFileFormats,
                              [&](const FileFormat& format) { return format.sniff(head); });
 }
@@ -170,26 +171,29 @@ bool IsRanksFileName(std::string_view name) {
                              [&](const FolderFormat& format) { return format.marks(name); });
 }
 
-void AdoptModelFolder(const fs::path& folder, Catalog& catalog) {
+void AdoptModelFolder(const io::Location& folder, Catalog& catalog) {
   hf_folder::ReadConfig(folder, catalog);
   catalog.folder = folder;
 }
 
-Catalog ReadCheckpoint(const fs::path& path, const SourceOptions& options) {
-  Catalog catalog;
-  const auto read = [&] { catalog = ReadPath(path, options); };
-  if (!io::IsFile(path)) {
-    io::ReadOneVersion(path, read);
-  } else if (path.extension() == ".json" || dcp::IsMetadataName(path.filename().string())) {
-    io::ReadOneVersion(path.has_parent_path() ? path.parent_path() : ".", read);
+void ReadCheckpoint(const io::Location& path, const SourceOptions& options,
+                    const std::function<void(Catalog)>& use) {
+  const auto read = [&](const io::Store& store) {
+    Catalog catalog = ReadPath({store, path.key()}, options);
+    catalog.path = path.key();
+    catalog.store = store.shared_from_this();
+    if (std::ssize(catalog.tensors) > kMaxTensors) {
+      Fail(ErrorKind::kUnsupported, catalog.path, "holds more than {} tensors", kMaxTensors);
+    }
+    use(std::move(catalog));
+  };
+  if (!path.IsFile()) {
+    path.store().ReadOneVersion(path.key(), read);
+  } else if (path.key().ends_with(".json") || dcp::IsMetadataName(path.name())) {
+    path.store().ReadOneVersion(path.parent().key(), read);
   } else {
-    read();
+    read(path.store());
   }
-  catalog.path = path.string();
-  if (std::ssize(catalog.tensors) > kMaxTensors) {
-    Fail(ErrorKind::kUnsupported, catalog.path, "holds more than {} tensors", kMaxTensors);
-  }
-  return catalog;
 }
 
 }  // namespace tensorhaul::formats

@@ -2,14 +2,23 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <filesystem>
 #include <memory>
 #include <span>
 #include <string>
 
-#include "io/local/mapped_range.h"
-
 namespace tensorhaul::io {
+
+// A range of a source, used where it lies. Others may wait for it, so keep it for milliseconds
+// only.
+class MappedRange {
+ public:
+  virtual ~MappedRange() = default;
+
+  // The byte at the offset that was asked for.
+  virtual const std::byte* data() const = 0;
+  // Whether someone waits to change the file, or has waited so long that the range is unsafe.
+  virtual bool IsWantedBack() const = 0;
+};
 
 // Bytes that can be read at any offset, by any number of threads at once.
 class Source {
@@ -42,6 +51,8 @@ class Source {
 
   // Checks the range before it allocates.
   std::string ReadString(int64_t offset, int64_t length) const;
+  // All of a source that is expected to be small; a larger one than `limit` is an error.
+  std::string ReadAll(int64_t limit) const;
 
  protected:
   // Throws kTruncated unless the range lies within size().
@@ -50,16 +61,23 @@ class Source {
 
 using SourcePtr = std::shared_ptr<const Source>;
 
-// Opens a regular file. Any number may be open: past a share of the process's descriptor limit,
-// a file is reopened for each read, and it is an error if it has been replaced meanwhile.
-SourcePtr OpenFile(const std::filesystem::path& path);
-
 // `bytes` must stay valid as long as the source, which `owner` may see to.
 SourcePtr WrapMemory(std::span<const std::byte> bytes, std::string name,
                      std::shared_ptr<const void> owner = {});
 
-// A whole file that is expected to be small; a larger one than `limit` is an error.
-std::string ReadSmallFile(const std::filesystem::path& path, int64_t limit);
+// A run of a source's bytes.
+struct Extent {
+  SourcePtr source{};
+  int64_t offset = 0;
+  int64_t size = 0;
+
+  static Extent Whole(const SourcePtr& source) { return {source, 0, source->size()}; }
+  // Throws kTruncated unless the part lies within this.
+  Extent Part(int64_t start, int64_t length) const;
+  std::string Read() const { return source->ReadString(offset, size); }
+};
+
+bool SameBytes(const Extent& a, const Extent& b);
 
 inline std::span<const std::byte> AsBytes(std::string_view text) {
   return std::as_bytes(std::span(text));

@@ -5,7 +5,7 @@
 #include "base/dtypes.h"
 #include "base/fail.h"
 #include "base/text.h"
-#include "io/folder.h"
+#include "io/store.h"
 
 namespace tensorhaul::quant {
 namespace {
@@ -86,21 +86,21 @@ bool HoldsCodes(const Catalog& catalog) {
 
 // params.json describes the files named "consolidated", and others only if there is no config.json.
 void FindInParams(const Catalog& catalog, Config& config) {
-  if (catalog.tensors.empty()) return;
-  const std::filesystem::path file = catalog.tensors.front()->file(catalog.path);
-  const bool own = file.filename().string().starts_with("consolidated");
+  if (catalog.tensors.empty() || catalog.store == nullptr) return;
+  const io::Location file(*catalog.store, catalog.tensors.front()->file(catalog.path));
+  const bool own = file.name().starts_with("consolidated");
   if (!own && (catalog.folder.empty() || !catalog.config.is_null())) return;
-  const auto path = (own ? file.parent_path() : catalog.folder) / "params.json";
-  if (!io::IsFile(path)) return;
+  const auto path = (own ? file.parent() : catalog.folder) / "params.json";
+  if (!path.IsFile()) return;
   Json params;
   try {
-    params = Json::Parse(io::ReadSmallFile(path, kMaxConfigBytes), path.string());
+    params = Json::Parse(path.Open()->ReadAll(kMaxConfigBytes), path.key());
   } catch (const Error&) {
     // Any program may have a file of this name.
     if (own && HoldsCodes(catalog)) throw;
   }
   config.json = params[kConfigKey].is_object() ? params[kConfigKey] : UnderOtherKeys(params);
-  if (!config.json.is_null()) config.path = path.string();
+  if (!config.json.is_null()) config.path = path.key();
 }
 
 std::string FamilyOf(const Config& config) {
@@ -138,10 +138,11 @@ Config Config::Find(const Catalog& catalog) {
                    (LooksLikeMlx(config.json) && config.json["mode"].AsString());
   std::string_view default_method = mlx ? "mlx" : "unnamed";
   for (const ConfigFile& file : kConfigFiles) {
+    if (!config.json.is_null() || catalog.folder.empty()) break;
     const auto path = catalog.folder / file.name;
-    if (!config.json.is_null() || catalog.folder.empty() || !io::Exists(path)) continue;
-    config.path = path.string();
-    config.json = Json::Parse(io::ReadSmallFile(path, kMaxConfigBytes), config.path);
+    if (!path.Exists()) continue;
+    config.path = path.key();
+    config.json = Json::Parse(path.Open()->ReadAll(kMaxConfigBytes), config.path);
     default_method = file.method;
   }
   if (config.json.is_null()) FindInParams(catalog, config);

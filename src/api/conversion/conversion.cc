@@ -55,15 +55,17 @@ bool IsQuantized(const LogicalTensor& tensor) { return tensor.role == Role::kDeq
 
 }  // namespace
 
-Conversion::Conversion(const std::filesystem::path& source,
-                       const std::filesystem::path& destination, const ConvertOptions& options)
-    : source_(OpenedCheckpoint::Open(source, options.source, false, options.config_from)),
+Conversion::Conversion(const io::Location& source, const io::Location& destination,
+                       const ConvertOptions& options)
+    : source_(
+          OpenedCheckpoint::Open(source, options.source, false, io::Locate(options.config_from))),
       target_(destination, options.format,
               options.force ? Destination::Replace::kCheckpoint : Destination::Replace::kNothing,
               &source_.catalog),
       options_(options),
       model_(target_, source_.catalog.config,
-             options.config_from.empty() ? "" : source_.catalog.folder, source_.catalog.stem),
+             options.config_from.empty() ? io::Location() : source_.catalog.folder,
+             source_.catalog.stem),
       renamer_(options.rename),
       dequantize_(options.dequantize || options.dequantize_dtype || options.dtype ||
                   options.quantize),
@@ -326,7 +328,7 @@ void Conversion::AddSideFiles(OutputSpec& output) {
     for (const Chunk& chunk : tensor->chunks) read.insert(chunk.source->name());
   }
   const auto was_read = [&](const std::string& name) {
-    const std::string path = (catalog.folder / name).string();
+    const std::string path = (catalog.folder / name).key();
     const auto inside = read.lower_bound(path + "/");
     return read.contains(path) || (inside != read.end() && inside->starts_with(path + "/"));
   };
@@ -334,7 +336,7 @@ void Conversion::AddSideFiles(OutputSpec& output) {
   std::erase_if(side.skipped, was_read);
   if (!side.skipped.empty() && options_.config_from.empty()) {
     warnings_.push_back(fmt::format("{}: other weights were not copied: {}",
-                                    Printable(catalog.folder.string()), QuotedList(side.skipped)));
+                                    Printable(catalog.folder.key()), QuotedList(side.skipped)));
   }
   output.side_folder = catalog.folder;
   output.side_files = std::move(side.copied);

@@ -20,7 +20,7 @@ namespace tensorhaul::api {
 class Conversion {
  public:
   // Opens the source, and checks the options and that the destination may be replaced.
-  Conversion(const std::filesystem::path& source, const std::filesystem::path& destination,
+  Conversion(const io::Location& source, const io::Location& destination,
              const ConvertOptions& options);
   Conversion(const Conversion&) = delete;
   Conversion& operator=(const Conversion&) = delete;
@@ -31,7 +31,7 @@ class Conversion {
   // Call it once. This must outlive the writing of the result.
   OutputSpec MakeOutputSpec();
 
-  // After MakeContents: the tensor that the outputs with this group number hold.
+  // After MakeOutputSpec: the tensor that the outputs with this group number hold.
   const views::LogicalTensor& TensorOfGroup(int64_t group) const { return tensors_.at(group - 1); }
   // How the outputs of a tensor that is written quantized are laid out, if that is known.
   std::optional<views::BlockLayout> BlockLayoutOf(const views::LogicalTensor& tensor) const;

@@ -6,7 +6,7 @@
 #include "api/output/replace_rules.h"
 #include "base/fail.h"
 #include "formats/hf_folder/names.h"
-#include "io/folder.h"
+#include "io/store.h"
 #include "model/export_check.h"
 
 namespace tensorhaul::api {
@@ -32,13 +32,13 @@ bool HoldsCodes(std::span<const LogicalTensor> tensors) {
 }
 
 // People often download only the config and the tokenizer, or have only pointers to the weights.
-model::Listing ReadReference(const std::filesystem::path& folder) {
+model::Listing ReadReference(const io::Location& folder) {
   const auto is_model = [](const std::string& name) {
     const auto weights = formats::hf_folder::ParseWeightsName(name);
     return weights && weights->is_standard() && weights->stem != kAdapterStem &&
            weights->stem != "consolidated";
   };
-  if (std::ranges::none_of(io::ListFolder(folder), is_model)) return {};
+  if (std::ranges::none_of(folder.List(), is_model)) return {};
   try {
     const std::vector<LogicalTensor> tensors = OpenedCheckpoint::Open(folder, {}).Dequantized();
     return HoldsCodes(tensors) ? model::Listing() : ListOf(tensors);
@@ -50,12 +50,12 @@ model::Listing ReadReference(const std::filesystem::path& folder) {
 }  // namespace
 
 ExportedModel::ExportedModel(const Destination& target, const Json& config,
-                             const std::filesystem::path& base, std::string_view stem)
-    : path_(target.path().string()) {
+                             const io::Location& base, std::string_view stem)
+    : path_(target.path().key()) {
   // An adapter's folder keeps PEFT's names, even with its base's config beside it.
   if (!target.is_folder() || target.format() != Format::kSafetensors ||
       (base.empty() &&
-       (stem == kAdapterStem || io::Exists(target.path() / "adapter_config.json")))) {
+       (stem == kAdapterStem || (target.path() / "adapter_config.json").Exists()))) {
     return;
   }
   Json claimed = config.is_null() ? ConfigInFolder(target.path()) : config;

@@ -1,11 +1,11 @@
 #pragma once
 
-#include <filesystem>
 #include <span>
 #include <string>
 #include <vector>
 
 #include "api/output/destination.h"
+#include "io/store.h"
 #include "model/unwrapping.h"
 #include "views/logical.h"
 
@@ -17,7 +17,7 @@ class ExportedModel {
  public:
   // If `config` is null, the one that the target holds already counts. `base` is the folder that it
   // was borrowed from, if it was. `stem` is what the output's weight files are called.
-  ExportedModel(const Destination& target, const Json& config, const std::filesystem::path& base,
+  ExportedModel(const Destination& target, const Json& config, const io::Location& base,
                 std::string_view stem);
 
   // The weights in the base folder; empty if it has none that can be understood.

@@ -12,26 +12,10 @@
 #include "formats/hf_folder/writer.h"
 #include "formats/safetensors/writer.h"
 #include "formats/torch/writer.h"
-#include "io/folder.h"
+#include "io/store.h"
 
 namespace tensorhaul::api {
 namespace {
-
-namespace fs = std::filesystem;
-
-// Whether `inner` is `outer` or lies in it, as written or once its links are followed.
-bool Contains(const fs::path& outer, const fs::path& inner) {
-  std::error_code ignored;
-  const fs::path written = fs::absolute(inner, ignored);
-  for (fs::path at : {fs::canonical(inner, ignored),
-                      fs::canonical(written.parent_path(), ignored) / written.filename()}) {
-    if (at.filename() == "..") continue;
-    for (; !at.empty(); at = at.has_relative_path() ? at.parent_path() : fs::path()) {
-      if (fs::equivalent(at, outer, ignored)) return true;
-    }
-  }
-  return false;
-}
 
 void CheckNamesDiffer(std::span<const TensorSpec> specs, const std::string& path) {
   std::unordered_set<std::string_view> names;
@@ -42,15 +26,15 @@ void CheckNamesDiffer(std::span<const TensorSpec> specs, const std::string& path
   }
 }
 
-bool IsFolderFormat(Format format, const fs::path& path) {
+bool IsFolderFormat(Format format, const io::Location& path) {
   return format == Format::kDcp || (format == Format::kSafetensors && !IsSafetensorsFileName(path));
 }
 
 // Whoever writes "model.gguf" does not expect a folder.
-bool LooksLikeOtherFormat(const fs::path& path) {
+bool LooksLikeOtherFormat(const io::Location& path) {
   constexpr auto kEndings = std::to_array<std::string_view>(
       {".ckpt", ".gguf", ".h5", ".npy", ".npz", ".onnx", ".safetensor", ".sft", ".tar", ".zip"});
-  return std::ranges::count(kEndings, Lowercase(path.extension().string())) > 0;
+  return std::ranges::count(kEndings, path.extension()) > 0;
 }
 
 formats::torch::SpecIndex IndexSpecs(std::span<const TensorSpec> specs,
@@ -79,16 +63,14 @@ JobOptions CollectingWarnings(JobOptions job, std::vector<std::string>& warnings
   return job;
 }
 
-Format FormatByName(const fs::path& path) {
-  const std::string extension = Lowercase(path.extension().string());
+Format FormatByName(const io::Location& path) {
+  const std::string extension = path.extension();
   const bool pickled =
       extension == ".pt" || extension == ".pth" || extension == ".bin" || extension == ".pkl";
   return pickled ? Format::kTorch : Format::kSafetensors;
 }
 
-bool IsSafetensorsFileName(const fs::path& path) {
-  return Lowercase(path.extension().string()) == ".safetensors";
-}
+bool IsSafetensorsFileName(const io::Location& path) { return path.extension() == ".safetensors"; }
 
 void AddFolderFiles(OutputSpec& output, Layout& layout) {
   if (!output.config.is_null()) {
@@ -100,7 +82,7 @@ void AddFolderFiles(OutputSpec& output, Layout& layout) {
   // Side files are copied through the engine, each as a tensor of bytes.
   size_t first_output = exec::SpecsOf(output.tensors).size();
   for (const std::string& name : output.side_files) {
-    const io::SourcePtr file = io::OpenFile(output.side_folder / name);
+    const io::SourcePtr file = (output.side_folder / name).Open();
     const auto bytes = std::make_shared<const StoredTensor>(
         StoredTensor::Dense(name, DType::kU8, {file->size()}, file, 0));
     output.tensors.push_back(exec::ProduceTensor(views::LogicalTensor::Of(bytes), DType::kU8));
@@ -116,15 +98,15 @@ void OutputSpec::Add(views::LogicalTensor tensor, DType dtype, int64_t group) {
   tensors.push_back(exec::ProduceTensor(std::move(tensor), dtype, group));
 }
 
-Destination::Destination(fs::path path, std::optional<Format> format, Replace replace,
+Destination::Destination(io::Location path, std::optional<Format> format, Replace replace,
                          const Catalog* source)
     : path_(std::move(path)),
       format_(format.value_or(FormatByName(path_))),
       is_folder_(IsFolderFormat(format_, path_)),
       replace_(replace),
       brings_config_(source != nullptr && !source->config.is_null()) {
-  io::AtomicOutput::Recover(path_);
-  if (!io::Exists(path_)) return;
+  path_.store().Recover(path_.key(), kind());
+  if (!path_.Exists()) return;
   if (source != nullptr) CheckApartFrom(*source);
   CheckReplaceable();
 }
@@ -135,8 +117,8 @@ void Destination::CheckApartFrom(const Catalog& source) const {
     for (const Chunk& chunk : tensor->chunks) paths.insert(chunk.source->name());
   }
   for (const std::string_view path : paths) {
-    if (Contains(path_, path)) {
-      Fail(ErrorKind::kExists, path_.string(),
+    if (path_.store().Contains(path_.key(), std::string(path))) {
+      Fail(ErrorKind::kExists, path_.key(),
            "the output is or contains the source {}; write it somewhere else", Quoted(path));
     }
   }
@@ -144,27 +126,25 @@ void Destination::CheckApartFrom(const Catalog& source) const {
 
 void Destination::CheckReplaceable() const {
   // A link that leads nowhere counts as a file.
-  std::error_code ignored;
-  if (is_folder_ ? !io::IsFolder(path_) : !io::IsFile(path_) && fs::exists(path_, ignored)) {
-    Fail(ErrorKind::kExists, path_.string(),
-         "already exists, and is not a {} as the output would be",
+  const io::EntryKind found = path_.Examine();
+  if (is_folder_ ? found != io::EntryKind::kFolder
+                 : found == io::EntryKind::kFolder || found == io::EntryKind::kSpecial) {
+    Fail(ErrorKind::kExists, path_.key(), "already exists, and is not a {} as the output would be",
          is_folder_ ? "folder" : "regular file");
   }
   if (is_folder_) {
-    std::vector<std::string> entries = io::ListFolder(path_);
-    std::erase_if(entries, [](const std::string& name) {
-      return io::IsWorkFolderName(name) || name == "lost+found";
-    });
+    std::vector<std::string> entries = path_.List();
+    std::erase(entries, "lost+found");
     if (entries.empty()) return;
     if (!HoldsCheckpoint(path_) &&
         (replace_ != Replace::kModel || std::ranges::count(entries, "config.json") == 0)) {
       Fail(
-          ErrorKind::kExists, path_.string(),
+          ErrorKind::kExists, path_.key(),
           "this folder holds no checkpoint, so it will not be replaced; choose a new or empty one");
     }
   }
   if (replace_ == Replace::kNothing) {
-    Fail(ErrorKind::kExists, path_.string(),
+    Fail(ErrorKind::kExists, path_.key(),
          "already exists; replace it with --force (force=True in Python)");
   }
 }
@@ -187,19 +167,22 @@ Layout Destination::LayOutTree(OutputSpec& output, std::span<const TensorSpec> s
     warnings.push_back(
         fmt::format("{}: its pickle names {}, so torch.load refuses it with weights_only=True, and "
                     "otherwise runs these",
-                    Printable(path_.string()), QuotedList(globals)));
+                    Printable(path_.key()), QuotedList(globals)));
   }
   return formats::torch::LayOutFile(output.tree, specs, index, output.metadata);
 }
 
 Layout Destination::LayOut(OutputSpec& output, std::vector<std::string>& warnings) const {
   const std::vector<TensorSpec> specs = exec::SpecsOf(output.tensors);
-  const std::string path = path_.string();
+  const std::string path = path_.key();
   CheckNamesDiffer(specs, path);
   if (is_folder_ && output.max_shard_size < 1) {
     Fail(ErrorKind::kInvalidArgument, "", "the shard size must be positive");
   }
-  if (is_folder_) InheritFromFolder(path_, specs, output);
+  if (is_folder_ && output.config.is_null()) {
+    inherited_config_ = ConfigInFolder(path_).Dump();
+    InheritFromFolder(path_, specs, output);
+  }
   if (!is_folder_ || format_ != Format::kSafetensors) WarnOfLostIndexMetadata(output, warnings);
   Layout layout;
   if (format_ == Format::kSafetensors) {
@@ -207,7 +190,7 @@ Layout Destination::LayOut(OutputSpec& output, std::vector<std::string>& warning
       warnings.push_back("safetensors holds only tensors, so these values are left out: " +
                          QuotedList(plain));
     }
-    if (LooksLikeOtherFormat(path_) && !io::Exists(path_)) {
+    if (LooksLikeOtherFormat(path_) && !path_.Exists()) {
       warnings.push_back(Printable(path) +
                          ": this is a Hugging Face folder, despite its name; for one file, end the "
                          "name in .safetensors or .pt");
@@ -233,26 +216,31 @@ WriteResult Destination::Write(OutputSpec output, bool check_records, const JobO
   const Layout layout = LayOut(output, result.warnings);
   for (const FileLayout& file : layout) result.bytes += file.size;
 
-  io::AtomicOutput atomic_output(
-      path_, is_folder_ ? io::AtomicOutput::Kind::kFolder : io::AtomicOutput::Kind::kFile);
-  exec::WriteLayout(layout, output.tensors, atomic_output, check_records,
+  const std::unique_ptr<io::Output> written = path_.store().Begin(path_.key(), kind());
+  exec::WriteLayout(layout, output.tensors, *written, check_records,
                     CollectingWarnings(job, result.warnings));
-  Publish(atomic_output, result.warnings);
+  Publish(*written, result.warnings);
   return result;
 }
 
-void Destination::Publish(io::AtomicOutput& atomic_output,
-                          std::vector<std::string>& warnings) const {
-  // Another run may have written there while this one worked.
-  if (replace_ == Replace::kNothing && io::Exists(path_) &&
-      (!io::IsFolder(path_) || HoldsCheckpoint(path_))) {
-    CheckReplaceable();
-  }
-  const auto outdated =
-      is_folder_ && io::IsFolder(path_)
-          ? OutdatedEntries(path_, atomic_output.Entries(), brings_config_, warnings)
-          : std::unordered_set<std::string>();
-  atomic_output.Publish([&](const std::string& name) { return outdated.contains(name); });
+void Destination::Publish(io::Output& written, std::vector<std::string>& warnings) const {
+  // Another run may have published there while this one worked.
+  const auto check = [&]() -> io::EntryNames {
+    if (replace_ == Replace::kNothing && path_.Exists() &&
+        (!path_.IsFolder() || HoldsCheckpoint(path_))) {
+      CheckReplaceable();
+    }
+    if (!is_folder_ || !path_.IsFolder()) return {};
+    // A config that came without weights is meant for this output, as when a trainer saves both.
+    if (inherited_config_ && *inherited_config_ != ConfigInFolder(path_).Dump() &&
+        HoldsCheckpoint(path_)) {
+      warnings.push_back(Printable(path_.key()) +
+                         ": its config.json changed while this output was written, so it may "
+                         "belong to another model");
+    }
+    return OutdatedEntries(path_, written.Entries(), brings_config_, warnings);
+  };
+  written.Publish({replace_ != Replace::kNothing, check});
 }
 
 }  // namespace tensorhaul::api

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <map>
 #include <string>
 #include <vector>
@@ -28,7 +27,7 @@ struct OutputSpec {
   int64_t max_shard_size = 0;
   Json config{};
   Json index_metadata{};
-  std::filesystem::path side_folder{};
+  io::Location side_folder{};
   std::vector<std::string> side_files{};  // Relative to `side_folder`.
   std::map<std::string, Json> edited_side_files{};
 
@@ -46,8 +45,8 @@ JobOptions CollectingWarnings(JobOptions job, std::vector<std::string>& warnings
 void WarnOfLostIndexMetadata(const OutputSpec& output, std::vector<std::string>& warnings);
 
 // What an output's name says of its format.
-Format FormatByName(const std::filesystem::path& path);
-bool IsSafetensorsFileName(const std::filesystem::path& path);
+Format FormatByName(const io::Location& path);
+bool IsSafetensorsFileName(const io::Location& path);
 
 // Where an output goes, and the rules on what it may replace.
 class Destination {
@@ -60,19 +59,22 @@ class Destination {
 
   // Recovers what killed runs left there, then throws if what is there may not be replaced.
   // It is never allowed to be, or to contain, the `source` or any of its files.
-  Destination(std::filesystem::path path, std::optional<Format> format, Replace replace,
+  Destination(io::Location path, std::optional<Format> format, Replace replace,
               const Catalog* source = nullptr);
 
-  const std::filesystem::path& path() const { return path_; }
+  const io::Location& path() const { return path_; }
   Format format() const { return format_; }
   bool is_folder() const { return is_folder_; }
+  io::Output::Kind kind() const {
+    return is_folder_ ? io::Output::Kind::kFolder : io::Output::Kind::kFile;
+  }
 
   // Lays out, writes and publishes. If it throws, the target is still whole, old or new.
   WriteResult Write(OutputSpec output, bool check_records, const JobOptions& job) const;
 
   // The first and the last step of Write, for those who write the files in another way.
   Layout LayOut(OutputSpec& output, std::vector<std::string>& warnings) const;
-  void Publish(io::AtomicOutput& atomic_output, std::vector<std::string>& warnings) const;
+  void Publish(io::Output& written, std::vector<std::string>& warnings) const;
 
  private:
   void CheckApartFrom(const Catalog& source) const;
@@ -80,11 +82,13 @@ class Destination {
   Layout LayOutTree(OutputSpec& output, std::span<const TensorSpec> specs,
                     std::vector<std::string>& warnings) const;
 
-  std::filesystem::path path_;
+  io::Location path_;
   Format format_;
   bool is_folder_;
   Replace replace_;
   bool brings_config_;
+  // The folder's config when the output was laid out, if the output relies on that one.
+  mutable std::optional<std::string> inherited_config_;
 };
 
 }  // namespace tensorhaul::api

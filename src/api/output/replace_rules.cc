@@ -11,13 +11,12 @@
 #include "formats/hf_folder/reader.h"
 #include "formats/registry.h"
 #include "formats/safetensors_per_rank/shard_metadata.h"
-#include "io/folder.h"
+#include "io/store.h"
 #include "quant/config.h"
 
 namespace tensorhaul::api {
 namespace {
 
-namespace fs = std::filesystem;
 using formats::hf_folder::ParseWeightsName;
 using formats::hf_folder::WeightsName;
 
@@ -65,25 +64,25 @@ bool IsSetting(std::string_view name) {
 
 }  // namespace
 
-bool HoldsCheckpoint(const fs::path& folder) {
-  return std::ranges::any_of(io::ListFolder(folder), [&](const std::string& name) {
+bool HoldsCheckpoint(const io::Location& folder) {
+  return std::ranges::any_of(folder.List(), [&](const std::string& name) {
     if (formats::IsRanksFileName(name)) return true;
     const auto weights = ParseWeightsName(name);
     // Python's path files end in .pth too.
     return weights && (weights->is_standard() || weights->extension == "safetensors" ||
-                       (io::IsFile(folder / name) && formats::IsCheckpointFile(folder / name)));
+                       ((folder / name).IsFile() && formats::IsCheckpointFile(folder / name)));
   });
 }
 
-Json ConfigInFolder(const fs::path& folder) {
-  if (!io::IsFile(folder / "config.json")) return {};
+Json ConfigInFolder(const io::Location& folder) {
+  if (!(folder / "config.json").IsFile()) return {};
   return ReadOrDefault([&] { return formats::hf_folder::ReadJsonFile(folder / "config.json"); });
 }
 
-void InheritFromFolder(const fs::path& folder, std::span<const TensorSpec> specs,
+void InheritFromFolder(const io::Location& folder, std::span<const TensorSpec> specs,
                        OutputSpec& output) {
-  if (!output.config.is_null() || !io::IsFolder(folder)) return;
-  const std::vector<std::string> entries = io::ListFolder(folder);
+  if (!folder.IsFolder()) return;
+  const std::vector<std::string> entries = folder.List();
   if (const auto old = PreferredWeights(entries)) output.stem = old->safetensors_stem();
   const Json kept = ConfigInFolder(folder);
   Json config = kept;
@@ -98,11 +97,11 @@ void InheritFromFolder(const fs::path& folder, std::span<const TensorSpec> specs
   }
 }
 
-std::unordered_set<std::string> OutdatedEntries(const fs::path& folder,
+std::unordered_set<std::string> OutdatedEntries(const io::Location& folder,
                                                 const std::vector<std::string>& arriving,
                                                 bool brings_config,
                                                 std::vector<std::string>& warnings) {
-  const std::vector<std::string> entries = io::ListFolder(folder);
+  const std::vector<std::string> entries = folder.List();
   const auto old_weights = PreferredWeights(entries);
   const auto new_weights = PreferredWeights(arriving);
   // Any model file would be preferred to a layout that ranks write.
@@ -117,7 +116,7 @@ std::unordered_set<std::string> OutdatedEntries(const fs::path& folder,
   std::vector<std::string> old_tokenizer;
   for (const std::string& entry : entries) {
     const auto weights = ParseWeightsName(entry);
-    if (io::IsFolder(folder / entry)) continue;
+    if ((folder / entry).IsFolder()) continue;
     if (formats::dcp::IsFileName(entry) || formats::safetensors_per_rank::IsFileName(entry) ||
         (new_config && quant::IsConfigFileName(entry))) {
       outdated.insert(entry);
@@ -141,19 +140,19 @@ std::unordered_set<std::string> OutdatedEntries(const fs::path& folder,
   if (!old_tokenizer.empty()) {
     warnings.push_back(
         fmt::format("{}: these were removed, since the new tokenizer replaces them: {}",
-                    Printable(folder.string()), QuotedList(old_tokenizer)));
+                    Printable(folder.key()), QuotedList(old_tokenizer)));
   }
   if (!settings.empty()) {
     warnings.push_back(
         fmt::format("{}: these were left as they are, and apply to the new model: {}",
-                    Printable(folder.string()), QuotedList(settings)));
+                    Printable(folder.key()), QuotedList(settings)));
   }
   std::erase_if(others, [&](const std::string& name) {
     return outdated.contains(name) || std::ranges::count(arriving, name) > 0;
   });
   if (!others.empty()) {
     warnings.push_back(fmt::format("{}: these other weights were left as they are: {}",
-                                   Printable(folder.string()), QuotedList(others)));
+                                   Printable(folder.key()), QuotedList(others)));
   }
   return outdated;
 }

@@ -5,7 +5,7 @@
 
 #include "base/crc.h"
 #include "base/fail.h"
-#include "io/folder.h"
+#include "io/store.h"
 
 namespace tensorhaul::api {
 namespace {
@@ -46,7 +46,7 @@ Layout OwnFiles(const Layout& layout, const Team& team) {
 
 WriteResult WriteTogether(const Destination& target, OutputSpec output, const Team& team,
                           bool check_records, const JobOptions& job) {
-  const std::string path = target.path().string();
+  const std::string path = target.path().key();
   if (team.rank < 0 || team.rank >= team.size || !team.all_gather) {
     Fail(ErrorKind::kInvalidArgument, "", "rank {} of {} is not in a team", team.rank, team.size);
   }
@@ -66,20 +66,22 @@ WriteResult WriteTogether(const Destination& target, OutputSpec output, const Te
          "the ranks would write different outputs; give each the same source and options");
   }
 
-  const auto kind =
-      target.is_folder() ? io::AtomicOutput::Kind::kFolder : io::AtomicOutput::Kind::kFile;
-  std::optional<io::AtomicOutput> atomic_output;
-  if (team.rank == 0) atomic_output.emplace(target.path(), kind).RequireSpace(result.bytes);
-  const std::string work = exchange(atomic_output ? atomic_output->work_folder().string() : "")[0];
-  if (!io::IsFolder(work)) {
-    Fail(ErrorKind::kNotFound, work,
+  const io::Store& store = target.path().store();
+  std::unique_ptr<io::Output> files;
+  if (team.rank == 0) {
+    files = store.Begin(path, target.kind());
+    files->RequireSpace(result.bytes);
+  }
+  const std::string token = exchange(files ? files->token() : "")[0];
+  if (!files) files = store.Join(path, target.kind(), token);
+  if (!files) {
+    Fail(ErrorKind::kNotFound, token,
          "rank {} cannot see this folder; the output must be on a file system that all ranks "
          "share, under the same path",
          team.rank);
   }
-  if (!atomic_output) atomic_output.emplace(target.path(), kind, work);
   std::vector<std::string> own;
-  exec::WriteLayout(OwnFiles(layout, team), output.tensors, *atomic_output, check_records,
+  exec::WriteLayout(OwnFiles(layout, team), output.tensors, *files, check_records,
                     CollectingWarnings(job, own));
   // Only the rank that wrote a tensor knows of its overflows.
   std::string written;
@@ -88,7 +90,7 @@ WriteResult WriteTogether(const Destination& target, OutputSpec output, const Te
     if (message.size() > kWritten.size())
       result.warnings.push_back(message.substr(kWritten.size()));
   }
-  if (team.rank == 0) target.Publish(*atomic_output, result.warnings);
+  if (team.rank == 0) target.Publish(*files, result.warnings);
   exchange("published");
   return result;
 }

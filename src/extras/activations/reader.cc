@@ -134,7 +134,7 @@ class ActivationBatches::Pass {
 };
 
 ActivationReader::ActivationReader(const std::filesystem::path& path) {
-  io::SourcePtr source = io::OpenFile(path);
+  io::SourcePtr source = io::Locate(path).Open();
   constexpr int64_t kSniffed = 16;
   if (!formats::torch::Sniff(source->ReadString(0, std::min(kSniffed, source->size())))) {
     Fail(ErrorKind::kCorrupt, source->name(), "not a file of torch.save");

@@ -35,8 +35,8 @@ FileLayout LayOut(DType dtype, const Dims& shape) {
 }  // namespace
 
 struct ActivationWriter::Output {
-  explicit Output(const std::filesystem::path& path)
-      : atomic_output(path, io::AtomicOutput::Kind::kFile) {}
+  explicit Output(const io::Location& path)
+      : draft(path.store().Begin(path.key(), io::Output::Kind::kFile)) {}
 
   void Write(const views::LogicalTensor& batch, const JobOptions& options) {
     const int64_t bytes = batch.size_bytes();
@@ -45,7 +45,7 @@ struct ActivationWriter::Output {
     CrcAccumulator batch_crc;
     const exec::Producer::Emit emit = [&](size_t, int64_t at, std::span<const std::byte> slab) {
       batch_crc.Add(slab, bytes - at - std::ssize(slab));
-      file.WriteAt(start + size + at, slab);
+      file->WriteAt(start + size + at, slab);
       job.AddProgress(std::ssize(slab));
     };
     const auto producer = exec::ProduceTensor(batch, batch.dtype);
@@ -57,8 +57,8 @@ struct ActivationWriter::Output {
     size += bytes;
   }
 
-  io::AtomicOutput atomic_output;
-  io::OutputFile file = atomic_output.Create();
+  std::unique_ptr<io::Output> draft;
+  std::unique_ptr<io::OutputFile> file = draft->Create({});
   const pid_t process = getpid();
   const int64_t start = LayOut(DType::kU8, {1}).slots[0].offset;
   int64_t size = 0;
@@ -68,10 +68,12 @@ struct ActivationWriter::Output {
 ActivationWriter::ActivationWriter(const std::filesystem::path& path, const JobOptions& job)
     : path_(path), job_(job) {
   job_.max_memory = std::min(job_.max_memory, kMostMemory);
-  if (std::error_code ignored; std::filesystem::is_directory(path, ignored)) {
+  const io::Location location = io::Locate(path);
+  if (location.IsFolder()) {
     Fail(ErrorKind::kExists, path.string(), "is a folder, so a block file cannot replace it");
   }
-  output_ = std::make_unique<Output>(path);
+  location.store().Recover(location.key(), io::Output::Kind::kFile);
+  output_ = std::make_unique<Output>(location);
 }
 
 ActivationWriter::ActivationWriter(ActivationWriter&&) noexcept = default;
@@ -133,10 +135,10 @@ void ActivationWriter::Commit() {
   const FileLayout layout = LayOut(dtype_, shape_);
   if (layout.slots[0].offset != output->start) throw std::logic_error("the elements have moved");
   for (const Framing& framing : layout.framing({&output->crc, 1})) {
-    output->file.WriteAt(framing.offset, io::AsBytes(framing.bytes));
+    output->file->WriteAt(framing.offset, io::AsBytes(framing.bytes));
   }
-  output->file.Finish();
-  output->atomic_output.Publish();
+  output->file->Finish();
+  output->draft->Publish({});
 }
 
 void ActivationWriter::Discard() {

@@ -9,7 +9,7 @@
 #include "base/text.h"
 #include "catalog/coverage.h"
 #include "formats/safetensors/header.h"
-#include "io/folder.h"
+#include "io/store.h"
 
 namespace tensorhaul::formats::dcp {
 namespace {
@@ -90,23 +90,23 @@ Catalog JoinPieces(const std::vector<Catalog>& files, const std::string& path) {
   return catalog;
 }
 
-Catalog OpenPieces(const std::filesystem::path& folder) {
+Catalog OpenPieces(const io::Location& folder) {
   std::vector<Catalog> files;
   std::set<std::string> numbers;
   int64_t expected = 0;
-  for (const std::string& name : io::ListFolder(folder)) {
+  for (const std::string& name : folder.List()) {
     const auto parts = MatchGlob(kFileNames, name);
     if (!parts) continue;
-    files.push_back(safetensors::Read(io::OpenFile(folder / name)));
+    files.push_back(safetensors::Read((folder / name).Open()));
     numbers.emplace((*parts)[1]);
     std::from_chars(parts->back().begin(), parts->back().end(), expected);
   }
-  Catalog catalog = JoinPieces(files, folder.string());
+  Catalog catalog = JoinPieces(files, folder.key());
   // No error, since the writer skips a number whose tensors are not in the state dict.
   if (std::ssize(numbers) < expected) {
     catalog.warnings.push_back(
         fmt::format("{}: tensors may be missing: of {} numbered files, only {} are here",
-                    Printable(folder.string()), expected, numbers.size()));
+                    Printable(folder.key()), expected, numbers.size()));
   }
   return catalog;
 }

@@ -24,6 +24,6 @@ Origins ReadOrigins(const std::map<std::string, std::string>& metadata, const st
 Catalog JoinPieces(const std::vector<Catalog>& files, const std::string& path);
 
 // Joins all piece files of a folder.
-Catalog OpenPieces(const std::filesystem::path& folder);
+Catalog OpenPieces(const io::Location& folder);
 
 }  // namespace tensorhaul::formats::dcp

@@ -12,9 +12,9 @@ constexpr int64_t kItemSlack = int64_t{64} << 20;
 
 }  // namespace
 
-zip::Extent ItemReader::Open(const Item& item, int64_t limit) const {
+io::Extent ItemReader::Open(const Item& item, int64_t limit) const {
   if (!item.is_zstd) return item.bytes;
-  return zip::Extent::Whole(inflater_->Inflate(item.bytes, zip::Compression::kZstd, limit));
+  return io::Extent::Whole(inflater_->Inflate(item.bytes, zip::Compression::kZstd, limit));
 }
 
 // In safetensors mode, all tensors of a file give the start of one safetensors image as theirs.
@@ -45,7 +45,7 @@ StoredTensor ItemReader::FromImage(const Item& item, const std::string& name, co
 
 Chunk ItemReader::Locate(const Item& item, const std::string& name, DType dtype, const Box& box) {
   const std::string& path = item.bytes.source->name();
-  const zip::Extent bytes =
+  const io::Extent bytes =
       Open(item, (2 * ElementCount(box.shape) * ElementSize(dtype)) + kItemSlack);
   StoredTensor held;
   // A safetensors header's length would have zeros in its upper half.

@@ -15,7 +15,7 @@ namespace tensorhaul::formats::dcp {
 
 // Where the metadata says that one chunk or bytes item lies.
 struct Item {
-  zip::Extent bytes{};
+  io::Extent bytes{};
   bool is_zstd = false;
 };
 
@@ -25,7 +25,7 @@ class ItemReader {
   const std::shared_ptr<zip::Inflater>& inflater() const { return inflater_; }
 
   // The item's bytes, decompressed. They may not expand beyond `limit`.
-  zip::Extent Open(const Item& item, int64_t limit) const;
+  io::Extent Open(const Item& item, int64_t limit) const;
 
   // The chunk that `item` holds of tensor `name`. Throws unless it has this dtype and shape.
   Chunk Locate(const Item& item, const std::string& name, DType dtype, const Box& box);

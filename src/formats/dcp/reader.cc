@@ -10,7 +10,7 @@
 #include "formats/dcp/items.h"
 #include "formats/dcp/nesting.h"
 #include "formats/torch/reader.h"
-#include "io/folder.h"
+#include "io/store.h"
 
 namespace tensorhaul::formats::dcp {
 namespace {
@@ -222,7 +222,7 @@ class Assembler {
   Value ReadValue(const Entry& entry, UniqueNames& names) {
     inflate_budget_ +=
         std::min(entry.copies[0].bytes.size, pickle::kMaxBytes) * zip::kMaxPickleRatio;
-    const zip::Extent bytes =
+    const io::Extent bytes =
         items_->Open(entry.copies[0], std::min(inflate_budget_, pickle::kMaxBytes));
     inflate_budget_ -= bytes.size;
     if (std::ranges::any_of(entry.copies.begin() + 1, entry.copies.end(), [&](const Item& other) {
@@ -253,8 +253,7 @@ class Assembler {
 };
 
 // Ranks may save different keys, so a missing one need not leave a hole in any tensor.
-void CheckEveryRankFinished(const std::filesystem::path& folder,
-                            const std::vector<std::string>& entries) {
+void CheckEveryRankFinished(const io::Location& folder, const std::vector<std::string>& entries) {
   int64_t last = 0;
   for (const std::string& entry : entries) {
     if (!IsMetadataName(entry) && !MatchGlob("__*_*.distcp", entry)) continue;
@@ -264,8 +263,8 @@ void CheckEveryRankFinished(const std::filesystem::path& folder,
   }
   for (int64_t rank = 0; rank <= last; ++rank) {
     const std::string name = fmt::format("__{}.metadata", rank);
-    if (io::Exists(folder / name)) continue;
-    Fail(ErrorKind::kNotFound, folder.string(),
+    if ((folder / name).Exists()) continue;
+    Fail(ErrorKind::kNotFound, folder.key(),
          "{} is missing: rank {} did not finish its save, or a copy left the file out", name, rank);
   }
 }
@@ -286,25 +285,25 @@ Catalog Open(std::span<const io::SourcePtr> metadata, const std::string& path, c
   return assembler.Finish();
 }
 
-Catalog OpenFolder(const std::filesystem::path& folder) {
+Catalog OpenFolder(const io::Location& folder) {
   std::vector<std::string> names = {".metadata"};
-  if (!io::Exists(folder / names[0])) {
-    names = io::ListFolder(folder);
+  if (!(folder / names[0]).Exists()) {
+    names = folder.List();
     if (std::ranges::any_of(names, IsMetadataName)) CheckEveryRankFinished(folder, names);
     std::erase_if(names, [](const std::string& name) { return !IsMetadataName(name); });
   }
   if (names.empty()) {
-    Fail(ErrorKind::kNotFound, folder.string(),
+    Fail(ErrorKind::kNotFound, folder.key(),
          "has DCP data files but no .metadata, which is written last; the save did not finish, or "
          "a copy left out hidden files");
   }
   std::vector<io::SourcePtr> metadata;
   metadata.reserve(names.size());
-  for (const std::string& name : names) metadata.push_back(io::OpenFile(folder / name));
-  Catalog catalog = Open(metadata, folder.string(), [&](const std::string& name) {
-    return io::OpenFile(io::PathInside(folder, name, metadata[0]->name()));
+  for (const std::string& name : names) metadata.push_back((folder / name).Open());
+  Catalog catalog = Open(metadata, folder.key(), [&](const std::string& name) {
+    return folder.Inside(name, metadata[0]->name()).Open();
   });
-  if (io::IsFile(folder / "common.pt")) {
+  if ((folder / "common.pt").IsFile()) {
     catalog.warnings.emplace_back("Megatron's common.pt is not included; open it by itself");
   }
   return catalog;

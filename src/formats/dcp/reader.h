@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <functional>
 #include <span>
 #include <string>
@@ -17,7 +16,7 @@ bool IsFileName(std::string_view name);
 
 // Reads the metadata and the items that are no tensors. A chunk's item is first read when that
 // chunk is wanted.
-Catalog OpenFolder(const std::filesystem::path& folder);
+Catalog OpenFolder(const io::Location& folder);
 
 // The same from metadata files that are open already. `open` opens a data file by its name.
 Catalog Open(std::span<const io::SourcePtr> metadata, const std::string& path,

@@ -5,8 +5,8 @@
 
 #include "base/fail.h"
 #include "catalog/catalog.h"
-#include "io/folder.h"
 #include "io/source.h"
+#include "io/store.h"
 
 namespace tensorhaul::formats::hf_folder {
 namespace {
@@ -26,31 +26,31 @@ bool HasTooManyValues(std::string_view text) {
 
 }  // namespace
 
-void RefuseLfsPointer(std::string_view head, const std::filesystem::path& path) {
+void RefuseLfsPointer(std::string_view head, const io::Location& path) {
   if (head.starts_with("version https://git-lfs")) {
-    Fail(ErrorKind::kCorrupt, path.string(),
+    Fail(ErrorKind::kCorrupt, path.key(),
          "this is a Git LFS pointer, not the file itself; run `git lfs pull`");
   }
 }
 
-Json ReadJsonFile(const std::filesystem::path& path) {
+Json ReadJsonFile(const io::Location& path) {
   constexpr int64_t kMaxJsonBytes = 256'000'000;
-  const std::string text = io::ReadSmallFile(path, kMaxJsonBytes);
+  const std::string text = path.Open()->ReadAll(kMaxJsonBytes);
   RefuseLfsPointer(text, path);
   if (HasTooManyValues(text)) {
-    Fail(ErrorKind::kUnsupported, path.string(),
-         "lists more than the limit of {} tensors or values", kMaxTensors);
+    Fail(ErrorKind::kUnsupported, path.key(), "lists more than the limit of {} tensors or values",
+         kMaxTensors);
   }
-  Json json = Json::Parse(text, path.string());
-  if (!json.is_object()) Fail(ErrorKind::kCorrupt, path.string(), "not a JSON object");
+  Json json = Json::Parse(text, path.key());
+  if (!json.is_object()) Fail(ErrorKind::kCorrupt, path.key(), "not a JSON object");
   return json;
 }
 
-Index ReadIndex(const std::filesystem::path& path) {
+Index ReadIndex(const io::Location& path) {
   Json json = ReadJsonFile(path);
   Json* const map = json.Find("weight_map");
   if (map == nullptr || !map->is_object()) {
-    Fail(ErrorKind::kCorrupt, path.string(),
+    Fail(ErrorKind::kCorrupt, path.key(),
          "not an index of weights, since it has no \"weight_map\" object");
   }
   Index index;
@@ -64,11 +64,11 @@ Index ReadIndex(const std::filesystem::path& path) {
   for (Json::Member& member : map->members()) {
     const auto file = member.value.AsString();
     if (!file) {
-      Fail(ErrorKind::kCorrupt, path.string(), "tensor {} has no file name", Quoted(member.key));
+      Fail(ErrorKind::kCorrupt, path.key(), "tensor {} has no file name", Quoted(member.key));
     }
     const auto [number, is_new] = numbers.try_emplace(*file, index.files.size());
     if (is_new) {
-      io::PathInside({}, *file, path.string());
+      io::CheckStaysInside(*file, path.key());
       index.files.emplace_back(*file);
     }
     index.entries.push_back({std::move(member.key), number->second});

@@ -1,10 +1,10 @@
 #pragma once
 
-#include <filesystem>
 #include <string>
 #include <vector>
 
 #include "base/json.h"
+#include "io/store.h"
 
 namespace tensorhaul::formats::hf_folder {
 
@@ -20,12 +20,12 @@ struct Index {
   Json metadata;  // Without the totals, which a writer counts anew. Null if nothing else is there.
 };
 
-Index ReadIndex(const std::filesystem::path& path);
+Index ReadIndex(const io::Location& path);
 
 // Throws if a file that starts with `head` only stands in for the real one.
-void RefuseLfsPointer(std::string_view head, const std::filesystem::path& path);
+void RefuseLfsPointer(std::string_view head, const io::Location& path);
 
 // A config or an index.
-Json ReadJsonFile(const std::filesystem::path& path);
+Json ReadJsonFile(const io::Location& path);
 
 }  // namespace tensorhaul::formats::hf_folder

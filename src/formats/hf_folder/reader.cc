@@ -10,12 +10,10 @@
 #include "formats/hf_folder/names.h"
 #include "formats/hf_folder/select_weights.h"
 #include "formats/torch/subclasses.h"
-#include "io/folder.h"
+#include "io/store.h"
 
 namespace tensorhaul::formats::hf_folder {
 namespace {
-
-namespace fs = std::filesystem;
 
 // Takes over all of a shard's catalog but its tensors.
 void Absorb(Catalog& shard, Catalog& whole) {
@@ -38,10 +36,10 @@ const size_t* FindWrapper(std::string_view name, const FlatMap<std::string_view,
   return nullptr;
 }
 
-Catalog ReadIndexed(const fs::path& folder, const std::vector<std::string>& entries,
+Catalog ReadIndexed(const io::Location& folder, const std::vector<std::string>& entries,
                     const Choice& choice, FileReader read_file) {
-  const std::string index_path = (folder / choice.index).string();
-  const Index index = ReadIndex(index_path);
+  const std::string index_path = (folder / choice.index).key();
+  const Index index = ReadIndex(folder / choice.index);
   if (index.entries.empty())
     Fail(ErrorKind::kCorrupt, index_path, "lists no tensor{}", StaleIndexAdvice(choice));
   FlatMap<std::string_view, size_t> position(index.entries.size());
@@ -58,16 +56,16 @@ Catalog ReadIndexed(const fs::path& folder, const std::vector<std::string>& entr
   catalog.tensors.resize(index.entries.size());
   std::vector<std::string> unlisted;
   for (size_t f = 0; f < index.files.size(); ++f) {
-    const fs::path path = folder / index.files[f];
-    if (!io::IsFile(path)) {
+    const io::Location path = folder / index.files[f];
+    if (!path.IsFile()) {
       throw Error(
-          ErrorKind::kNotFound, path.string(),
+          ErrorKind::kNotFound, path.key(),
           fmt::format("this shard is missing, but {} lists tensor {} in it{}", Quoted(choice.index),
                       Quoted(std::ranges::find(index.entries, f, &Index::Entry::file)->tensor),
                       StaleIndexAdvice(choice)),
           ENOENT);
     }
-    Catalog shard = read_file(io::OpenFile(path));
+    Catalog shard = read_file(path.Open());
     for (StoredPtr& tensor : shard.tensors) {
       const size_t* const listed = position.Find(tensor->name);
       if (const size_t* wrapper = listed ? nullptr : FindWrapper(tensor->name, position)) {
@@ -104,17 +102,17 @@ Catalog ReadIndexed(const fs::path& folder, const std::vector<std::string>& entr
   return catalog;
 }
 
-Catalog ReadFiles(const fs::path& folder, const std::vector<std::string>& files,
+Catalog ReadFiles(const io::Location& folder, const std::vector<std::string>& files,
                   FileReader read_file) {
-  if (files.size() == 1) return read_file(io::OpenFile(folder / files[0]));
+  if (files.size() == 1) return read_file((folder / files[0]).Open());
   Catalog catalog;
   FlatMap<std::string_view, std::string_view> holder;
   for (const std::string& file : files) {
-    Catalog shard = read_file(io::OpenFile(folder / file));
+    Catalog shard = read_file((folder / file).Open());
     for (StoredPtr& tensor : shard.tensors) {
       if (const auto [other, is_new] = holder.Insert(tensor->name, file); !is_new) {
         Fail(
-            ErrorKind::kAmbiguous, folder.string(),
+            ErrorKind::kAmbiguous, folder.key(),
             "tensor {} is in both {} and {}, and no index says which is meant; pick with --weights "
             "(weights= in Python)",
             Quoted(tensor->name), Quoted(*other), Quoted(file));
@@ -141,7 +139,7 @@ void ReportLooseFiles(const Choice& choice, Catalog& catalog) {
   if (!choice.index.empty() || loose.empty()) return;
   catalog.warnings.push_back(fmt::format(
       "{}: not loaded: {}; --weights '*.safetensors' (weights= in Python) merges all the files",
-      Printable(catalog.folder.string()), QuotedList(loose)));
+      Printable(catalog.folder.key()), QuotedList(loose)));
 }
 
 bool MayNeedConfig(const StoredPtr& tensor) {
@@ -154,16 +152,16 @@ bool MayBeQuantized(std::string_view name, DType dtype, const Dims& shape) {
   return (shape.size() > 1 && CanHoldCodes(dtype)) || name.ends_with("_scale_inv");
 }
 
-void ReadConfig(const fs::path& folder, Catalog& catalog) {
-  const fs::path path = folder / "config.json";
+void ReadConfig(const io::Location& folder, Catalog& catalog) {
+  const io::Location path = folder / "config.json";
   catalog.config = ReadJsonFile(path);
-  catalog.config_path = path.string();
+  catalog.config_path = path.key();
 }
 
-Catalog ReadFolder(const fs::path& folder, const std::vector<std::string>& entries,
+Catalog ReadFolder(const io::Location& folder, const std::vector<std::string>& entries,
                    const SourceOptions& options, FileReader read_file) {
   Catalog configured;
-  if (io::Exists(folder / "config.json")) ReadConfig(folder, configured);
+  if ((folder / "config.json").Exists()) ReadConfig(folder, configured);
   const std::string preferred(configured.config["transformers_weights"].AsString().value_or(""));
   const Choice choice = Choose(folder, entries, options, preferred);
   Catalog catalog = choice.index.empty() ? ReadFiles(folder, choice.files, read_file)
@@ -176,33 +174,32 @@ Catalog ReadFolder(const fs::path& folder, const std::vector<std::string>& entri
   return catalog;
 }
 
-void AdoptFolder(const fs::path& file, Catalog& catalog) {
-  const fs::path folder = file.has_parent_path() ? file.parent_path() : ".";
-  const auto name = ParseWeightsName(file.filename().string());
-  if (!name || !io::Exists(folder / "config.json")) return;
+void AdoptFolder(const io::Location& file, Catalog& catalog) {
+  const io::Location folder = file.parent();
+  const auto name = ParseWeightsName(file.name());
+  if (!name || !(folder / "config.json").Exists()) return;
   if (name->is_standard()) {
     ReadConfig(folder, catalog);
     catalog.folder = folder;
-    AdoptStem(file.filename().string(), catalog);
+    AdoptStem(file.name(), catalog);
   } else if (std::ranges::any_of(catalog.tensors, MayNeedConfig)) {
     // The config may say how the file is quantized, but the folder may hold anything else too.
     ReadConfig(folder, catalog);
   }
 }
 
-fs::path ResolveHubCache(const fs::path& folder) {
-  const fs::path snapshots = folder / "snapshots";
+io::Location ResolveHubCache(const io::Location& folder) {
+  const io::Location snapshots = folder / "snapshots";
   // A copy that followed the links has no need of "blobs".
-  if (!io::IsFolder(snapshots) ||
-      (!io::IsFolder(folder / "blobs") && !io::IsFolder(folder / "refs"))) {
+  if (!snapshots.IsFolder() || (!(folder / "blobs").IsFolder() && !(folder / "refs").IsFolder())) {
     return folder;
   }
-  if (const fs::path ref = folder / "refs" / "main"; io::IsFile(ref)) {
-    std::string commit = io::ReadSmallFile(ref, 1024);
+  if (const io::Location ref = folder / "refs" / "main"; ref.IsFile()) {
+    std::string commit = ref.Open()->ReadAll(1024);
     commit.erase(commit.find_last_not_of(" \r\n") + 1);
-    return io::PathInside(snapshots, commit, ref.string());
+    return snapshots.Inside(commit, ref.key());
   }
-  const std::vector<std::string> commits = io::ListFolder(snapshots);
+  const std::vector<std::string> commits = snapshots.List();
   return commits.size() == 1 ? snapshots / commits[0] : snapshots;
 }
 

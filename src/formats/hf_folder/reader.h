@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <string>
 #include <vector>
 
@@ -13,19 +12,19 @@ namespace tensorhaul::formats::hf_folder {
 using FileReader = Catalog (*)(const io::SourcePtr&);
 
 // Gives the catalog the folder's config.json, which must be there.
-void ReadConfig(const std::filesystem::path& folder, Catalog& catalog);
+void ReadConfig(const io::Location& folder, Catalog& catalog);
 
 // `entries` are the folder's names.
-Catalog ReadFolder(const std::filesystem::path& folder, const std::vector<std::string>& entries,
+Catalog ReadFolder(const io::Location& folder, const std::vector<std::string>& entries,
                    const SourceOptions& options, FileReader read_file);
 
 // Whether a config's quantization could be about this tensor.
 bool MayBeQuantized(std::string_view name, DType dtype, const Dims& shape);
 
 // Gives a lone file's catalog the config beside it, if the file evidently belongs to that.
-void AdoptFolder(const std::filesystem::path& file, Catalog& catalog);
+void AdoptFolder(const io::Location& file, Catalog& catalog);
 
 // The current snapshot if `folder` is a model's folder in the hub cache, else `folder`.
-std::filesystem::path ResolveHubCache(const std::filesystem::path& folder);
+io::Location ResolveHubCache(const io::Location& folder);
 
 }  // namespace tensorhaul::formats::hf_folder

@@ -5,8 +5,8 @@
 
 #include "base/text.h"
 #include "formats/hf_folder/names.h"
-#include "io/folder.h"
 #include "io/source.h"
+#include "io/store.h"
 
 namespace tensorhaul::formats::hf_folder {
 namespace {
@@ -59,10 +59,10 @@ bool HasFirstTwo(const std::string& series, const std::vector<std::string>& name
 }
 
 // verl names its newest step in a file.
-std::string LatestStep(const std::filesystem::path& folder) {
-  const std::filesystem::path mark = folder / "latest_checkpointed_iteration.txt";
-  if (!io::IsFile(mark)) return "";
-  std::string step = io::ReadSmallFile(mark, 1024);
+std::string LatestStep(const io::Location& folder) {
+  const io::Location mark = folder / "latest_checkpointed_iteration.txt";
+  if (!mark.IsFile()) return "";
+  std::string step = mark.Open()->ReadAll(1024);
   step.erase(step.find_last_not_of(" \r\n") + 1);
   return IsNumber(step) ? "global_step_" + step : "";
 }
@@ -95,7 +95,7 @@ std::optional<std::string_view> AdviceOnPart(const std::string& name,
   return std::nullopt;
 }
 
-std::optional<InnerModel> FindInnerModel(const std::filesystem::path& folder,
+std::optional<InnerModel> FindInnerModel(const io::Location& folder,
                                          const std::vector<std::string>& entries) {
   // verl's data.pt is the state of its data loader.
   if (std::ranges::any_of(entries, [](const std::string& name) {
@@ -104,16 +104,16 @@ std::optional<InnerModel> FindInnerModel(const std::filesystem::path& folder,
     return std::nullopt;
   }
   const auto has = [&](const std::string& name) {
-    return !name.empty() && io::IsFolder(folder / name);
+    return !name.empty() && (folder / name).IsFolder();
   };
   // Trainer and accelerate number the models that FSDP has sharded.
   if (has("pytorch_model_fsdp_0") && !has("pytorch_model_fsdp_1")) {
     return InnerModel{"pytorch_model_fsdp_0", "model"};
   }
   if (has("actor")) {
-    std::error_code ignored;
-    const std::string own = std::filesystem::canonical(folder, ignored).filename().string();
-    if (own.starts_with("global_step_") || io::IsFile(folder / "data.pt"))
+    const std::string own =
+        io::Location(folder.store(), folder.store().RealKey(folder.key())).name();
+    if (own.starts_with("global_step_") || (folder / "data.pt").IsFile())
       return InnerModel{"actor"};
   }
   if (const std::string step = LatestStep(folder); has(step)) {

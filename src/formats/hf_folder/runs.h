@@ -1,10 +1,11 @@
 #pragma once
 
-#include <filesystem>
 #include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
+
+#include "io/store.h"
 
 // What trainers leave in a run's folders, besides the model or around it.
 namespace tensorhaul::formats::hf_folder {
@@ -24,7 +25,7 @@ struct InnerModel {
 };
 
 // Nothing unless a trainer's own marks in `folder`, whose names are `entries`, show the way.
-std::optional<InnerModel> FindInnerModel(const std::filesystem::path& folder,
+std::optional<InnerModel> FindInnerModel(const io::Location& folder,
                                          const std::vector<std::string>& entries);
 
 }  // namespace tensorhaul::formats::hf_folder

@@ -1,16 +1,15 @@
 #include "formats/hf_folder/select_weights.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <cctype>
+#include <cerrno>
 
 #include "base/fail.h"
 #include "base/text.h"
 #include "formats/hf_folder/index.h"
 #include "formats/hf_folder/names.h"
 #include "formats/hf_folder/runs.h"
-#include "io/folder.h"
+#include "io/store.h"
 
 namespace tensorhaul::formats::hf_folder {
 namespace {
@@ -48,7 +47,7 @@ std::vector<std::string> Labels(const Candidates& candidates) {
 }
 
 // One of these would open, and pass for the model.
-void CheckAreNoParts(const std::filesystem::path& folder, const std::vector<std::string>& names) {
+void CheckAreNoParts(const io::Location& folder, const std::vector<std::string>& names) {
   const auto is_part = [&](const std::string& name) {
     return AdviceOnPart(name, names).has_value();
   };
@@ -57,13 +56,13 @@ void CheckAreNoParts(const std::filesystem::path& folder, const std::vector<std:
   std::ranges::partition_copy(names, std::back_inserter(parts), std::back_inserter(others),
                               is_part);
   if (parts.empty()) return;
-  Fail(ErrorKind::kUnsupported, folder.string(), "its model is stored in parts, {}; {}{}",
+  Fail(ErrorKind::kUnsupported, folder.key(), "its model is stored in parts, {}; {}{}",
        QuotedList(parts, 4), AdviceOnPart(parts[0], names).value_or(""),
        others.empty() ? "" : ". Or pass one of " + QuotedList(others));
 }
 
 // Drops the shards beside an index of their own name, and any file that an index names.
-void DropIndexed(const std::filesystem::path& folder, Candidates& candidates) {
+void DropIndexed(const io::Location& folder, Candidates& candidates) {
   for (const Candidate& index : Candidates(candidates)) {
     if (index.name.kind != Kind::kIndex) continue;
     std::erase_if(candidates, [&](const Candidate& other) {
@@ -78,7 +77,7 @@ void DropIndexed(const std::filesystem::path& folder, Candidates& candidates) {
   }
 }
 
-void CheckSeriesIsWhole(const std::filesystem::path& folder, const Candidate& candidate) {
+void CheckSeriesIsWhole(const io::Location& folder, const Candidate& candidate) {
   if (candidate.name.kind != Kind::kShard) return;
   // Some publishers count from zero, and so have one shard more than the names say.
   const size_t digits = candidate.label.rfind("*-of-");
@@ -86,19 +85,19 @@ void CheckSeriesIsWhole(const std::filesystem::path& folder, const Candidate& ca
       candidate.files[0][candidate.files[0].find_first_not_of('0', digits)] == '-';
   const int64_t expected = candidate.name.series_size + (from_zero ? 1 : 0);
   if (std::ssize(candidate.files) < expected) {
-    Fail(ErrorKind::kNotFound, folder.string(),
+    Fail(ErrorKind::kNotFound, folder.key(),
          "a shard is missing: there is no index, and of {} only {} are here ({})",
          Quoted(candidate.label), candidate.files.size(), QuotedList(candidate.files, 4));
   }
 }
 
-Choice ChooseNamed(const std::filesystem::path& folder, const std::vector<std::string>& entries,
+Choice ChooseNamed(const io::Location& folder, const std::vector<std::string>& entries,
                    const std::string& pattern, const Candidates& all) {
   const auto is_chosen = [&](const std::string& f) { return MatchGlob(pattern, f).has_value(); };
   Choice choice;
   std::ranges::copy_if(entries, std::back_inserter(choice.files), is_chosen);
   if (choice.files.empty()) {
-    Fail(ErrorKind::kNotFound, folder.string(), "no file matches {}; the folder has {}",
+    Fail(ErrorKind::kNotFound, folder.key(), "no file matches {}; the folder has {}",
          Quoted(pattern), Labels(all).empty() ? "no weights" : QuotedList(Labels(all)));
   }
   for (const Candidate& candidate : all) {
@@ -111,27 +110,35 @@ Choice ChooseNamed(const std::filesystem::path& folder, const std::vector<std::s
   return choice;
 }
 
-// Adds those of `entries`, of the folder `root / within`, that hold a checkpoint or lead to one.
-void FindInner(const std::filesystem::path& root, const std::filesystem::path& within,
+// Nothing for a folder that this user may not list.
+std::vector<std::string> ListIfAllowed(const io::Location& folder) {
+  try {
+    return folder.List();
+  } catch (const Error& error) {
+    if (error.system_error() != EACCES) throw;
+    return {};
+  }
+}
+
+// Adds those of `entries` that hold a checkpoint or lead to one. They lie in `root`, under the
+// prefix `within`.
+void FindInner(const io::Location& root, const std::string& within,
                const std::vector<std::string>& entries, int levels,
                std::vector<std::string>& found) {
   for (const std::string& entry : entries) {
-    const std::filesystem::path folder = root / within / entry;
-    if (entry.starts_with('.') || IsTrainingState(entry) || !io::IsFolder(folder) ||
-        access(folder.c_str(), R_OK) != 0) {
-      continue;
-    }
-    const std::vector<std::string> names = io::ListFolder(folder);
+    const std::string relative = within + entry;
+    if (entry.starts_with('.') || IsTrainingState(entry) || !(root / relative).IsFolder()) continue;
+    const std::vector<std::string> names = ListIfAllowed(root / relative);
     if (std::ranges::any_of(names, IsCheckpointFileName)) {
-      found.push_back((within / entry).string());
+      found.push_back(relative);
     } else if (levels > 1) {
-      FindInner(root, within / entry, names, levels - 1, found);
+      FindInner(root, relative + '/', names, levels - 1, found);
     }
   }
 }
 
 // A lone "args.pt" or "ema.pt" beside a run's steps must not pass for its checkpoint.
-void CheckIsNoRun(const std::filesystem::path& folder, std::vector<std::string> entries,
+void CheckIsNoRun(const io::Location& folder, std::vector<std::string> entries,
                   const Candidate& chosen) {
   if (chosen.name.is_standard() || chosen.name.kind != Kind::kSingle) return;
   std::erase_if(entries, [](const std::string& entry) {
@@ -140,39 +147,38 @@ void CheckIsNoRun(const std::filesystem::path& folder, std::vector<std::string> 
   std::vector<std::string> steps;
   FindInner(folder, {}, entries, 2, steps);
   if (steps.empty()) return;
-  Fail(ErrorKind::kAmbiguous, folder.string(),
+  Fail(ErrorKind::kAmbiguous, folder.key(),
        "the folder is ambiguous: pass the file {} in it, or one of the folders {}",
        Quoted(chosen.label), QuotedList(steps, 20));
 }
 
-[[noreturn]] void FailEmpty(const std::filesystem::path& folder,
-                            const std::vector<std::string>& entries) {
+[[noreturn]] void FailEmpty(const io::Location& folder, const std::vector<std::string>& entries) {
   // Trainers nest a step as "checkpoints/step-10" or "global_step_10/actor".
   std::vector<std::string> inner;
   FindInner(folder, {}, entries, 2, inner);
   CheckAreNoParts(folder, inner);
   if (!inner.empty()) {
-    Fail(ErrorKind::kAmbiguous, folder.string(),
+    Fail(ErrorKind::kAmbiguous, folder.key(),
          "not a checkpoint itself; pass one of the folders in it: {}", QuotedList(inner, 20));
   }
   for (const std::string& entry : entries) {
     const std::string name = Lowercase(entry);
     if (!name.ends_with(".gguf") && !name.ends_with(".onnx")) continue;
-    Fail(ErrorKind::kUnsupported, folder.string(),
+    Fail(ErrorKind::kUnsupported, folder.key(),
          "its weights, {}, are in {} format, which tensorhaul does not read", Quoted(entry),
          name.ends_with(".gguf") ? "GGUF" : "ONNX");
   }
   if (std::ranges::any_of(entries, IsTrainingState)) {
-    Fail(ErrorKind::kNotFound, folder.string(),
+    Fail(ErrorKind::kNotFound, folder.key(),
          "no model here, only a trainer's other state; to read a file of that, pass its path");
   }
-  Fail(ErrorKind::kNotFound, folder.string(), "no checkpoint here; the folder {}",
+  Fail(ErrorKind::kNotFound, folder.key(), "no checkpoint here; the folder {}",
        entries.empty() ? "is empty" : "has " + QuotedList(entries));
 }
 
 }  // namespace
 
-Choice Choose(const std::filesystem::path& folder, const std::vector<std::string>& entries,
+Choice Choose(const io::Location& folder, const std::vector<std::string>& entries,
               const SourceOptions& options, const std::string& preferred) {
   const Candidates all = ListCandidates(entries);
   if (!options.weights.empty()) return ChooseNamed(folder, entries, options.weights, all);
@@ -189,7 +195,7 @@ Choice Choose(const std::filesystem::path& folder, const std::vector<std::string
     std::erase_if(best, [&](const Candidate& c) { return c.name.variant != options.variant; });
   }
   if (best.empty()) {
-    Fail(ErrorKind::kNotFound, folder.string(), "there is no variant {}; the folder has {}",
+    Fail(ErrorKind::kNotFound, folder.key(), "there is no variant {}; the folder has {}",
          Quoted(options.variant), QuotedList(Labels(all)));
   }
   const auto precedence = [](const Candidate& candidate) { return candidate.name.precedence(); };
@@ -198,7 +204,7 @@ Choice Choose(const std::filesystem::path& folder, const std::vector<std::string
   DropIndexed(folder, best);
   CheckAreNoParts(folder, Labels(best));
   if (best.size() > 1) {
-    Fail(ErrorKind::kAmbiguous, folder.string(),
+    Fail(ErrorKind::kAmbiguous, folder.key(),
          "the folder is ambiguous: it holds {}; pick one with --weights (weights= in Python){}",
          QuotedList(Labels(best)), best[0].name.variant.empty() ? "" : " or --variant");
   }

@@ -1,9 +1,9 @@
 #pragma once
 
-#include <filesystem>
 #include <string>
 #include <vector>
 
+#include "io/store.h"
 #include "tensorhaul/source_options.h"
 
 namespace tensorhaul::formats::hf_folder {
@@ -17,7 +17,7 @@ struct Choice {
 
 // Follows the loaders' precedence, and throws kAmbiguous where that would be a guess.
 // `entries` are the folder's names, and `preferred` is the file that its config names, if any.
-Choice Choose(const std::filesystem::path& folder, const std::vector<std::string>& entries,
+Choice Choose(const io::Location& folder, const std::vector<std::string>& entries,
               const SourceOptions& options, const std::string& preferred);
 
 }  // namespace tensorhaul::formats::hf_folder

@@ -8,13 +8,11 @@
 #include "formats/hf_folder/names.h"
 #include "formats/hf_folder/runs.h"
 #include "formats/safetensors/writer.h"
-#include "io/folder.h"
 #include "io/source.h"
+#include "io/store.h"
 
 namespace tensorhaul::formats::hf_folder {
 namespace {
-
-namespace fs = std::filesystem;
 
 // Where each shard starts, and then the end.
 std::vector<size_t> ShardStarts(std::span<const TensorSpec> specs, int64_t max_size) {
@@ -43,30 +41,29 @@ bool IsOtherWeights(const std::string& name) {
 }
 
 // A model is of no use without its tokenizer, while a missing picture does no harm.
-void CheckIsPresent(const fs::path& path) {
+void CheckIsPresent(const io::Location& path) {
   constexpr auto kNeeded =
       std::to_array<std::string_view>({".json", ".model", ".tiktoken", ".txt"});
-  const io::SourcePtr file = io::OpenFile(path);
-  if (std::ranges::count(kNeeded, path.extension().string()) > 0) {
+  const io::SourcePtr file = path.Open();
+  if (std::ranges::any_of(kNeeded,
+                          [&](std::string_view end) { return path.key().ends_with(end); })) {
     RefuseLfsPointer(file->ReadString(0, std::min<int64_t>(file->size(), 64)), path);
   }
 }
 
 // Adds the files below `root / relative`. False if weights are among them.
-bool ListSubfolder(const fs::path& root, const fs::path& relative,
+bool ListSubfolder(const io::Location& root, const std::string& relative,
                    std::vector<std::string>& files) {
   // Links may lead in a circle.
   constexpr int kMostLevels = 8;
-  if (std::distance(relative.begin(), relative.end()) > kMostLevels) return false;
-  for (const std::string& name : io::ListFolder(root / relative)) {
+  if (std::ranges::count(relative, '/') >= kMostLevels) return false;
+  for (const std::string& name : (root / relative).List()) {
     if (IsOtherWeights(name)) return false;
     if (name.starts_with('.') || name == "__pycache__") continue;
-    if (io::IsFile(root / relative / name)) {
-      files.push_back((relative / name).string());
-    } else if (io::IsFolder(root / relative / name) &&
-               !ListSubfolder(root, relative / name, files)) {
-      return false;
-    }
+    const std::string inner = fmt::format("{}/{}", relative, name);
+    const io::EntryKind kind = (root / inner).Examine();
+    if (kind == io::EntryKind::kFile) files.push_back(inner);
+    if (kind == io::EntryKind::kFolder && !ListSubfolder(root, inner, files)) return false;
   }
   return true;
 }
@@ -103,20 +100,20 @@ Layout LayOut(std::span<const TensorSpec> specs, const FolderStyle& style,
   return layout;
 }
 
-SideFiles ListSideFiles(const fs::path& folder) {
+SideFiles ListSideFiles(const io::Location& folder) {
   SideFiles side;
-  for (const std::string& name : io::ListFolder(folder)) {
+  for (const std::string& name : folder.List()) {
     if (name == "config.json" || name == "__pycache__" ||
         (name.starts_with('.') && name != ".gitattributes")) {
       continue;
     }
     std::vector<std::string> files;
-    std::error_code ignored;
-    if (fs::is_other(folder / name, ignored)) continue;
-    if (!io::IsFolder(folder / name) && !IsOtherWeights(name)) {
+    const io::EntryKind kind = (folder / name).Examine();
+    if (kind == io::EntryKind::kSpecial) continue;
+    if (kind != io::EntryKind::kFolder && !IsOtherWeights(name)) {
       CheckIsPresent(folder / name);
       side.copied.push_back(name);
-    } else if (io::IsFolder(folder / name) && ListSubfolder(folder, name, files)) {
+    } else if (kind == io::EntryKind::kFolder && ListSubfolder(folder, name, files)) {
       side.copied.insert(side.copied.end(), files.begin(), files.end());
     } else if (!name.ends_with(".index.json") && !IsTrainingState(name)) {
       side.skipped.push_back(name);

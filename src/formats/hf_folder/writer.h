@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <map>
 #include <span>
 #include <string>
@@ -8,6 +7,7 @@
 
 #include "base/json.h"
 #include "catalog/file_layout.h"
+#include "io/store.h"
 
 namespace tensorhaul::formats::hf_folder {
 
@@ -30,6 +30,6 @@ struct SideFiles {
 };
 
 // What accompanies the weights and the config in a model's folder: the tokenizer, code, cards.
-SideFiles ListSideFiles(const std::filesystem::path& folder);
+SideFiles ListSideFiles(const io::Location& folder);
 
 }  // namespace tensorhaul::formats::hf_folder

@@ -8,7 +8,7 @@
 #include "base/text.h"
 #include "catalog/coverage.h"
 #include "formats/safetensors/header.h"
-#include "io/folder.h"
+#include "io/store.h"
 
 namespace tensorhaul::formats::safetensors_per_rank {
 namespace {
@@ -145,26 +145,26 @@ void ShardMetadata::Add(std::string_view name, const Dims& shape, const Selectio
   json_.Find("tensors")->Append(std::move(entry), name);
 }
 
-Catalog OpenFolder(const std::filesystem::path& folder) {
+Catalog OpenFolder(const io::Location& folder) {
   int64_t ranks = 0;
-  for (const std::string& name : io::ListFolder(folder)) {
+  for (const std::string& name : folder.List()) {
     if (!IsFileName(name)) continue;
     if (ranks != 0 && RanksIn(name) != ranks) {
-      Fail(ErrorKind::kAmbiguous, folder.string(), "holds the files of {} ranks, and also of {}",
+      Fail(ErrorKind::kAmbiguous, folder.key(), "holds the files of {} ranks, and also of {}",
            ranks, RanksIn(name));
     }
     ranks = RanksIn(name);
   }
   std::vector<io::SourcePtr> files;
   for (int64_t rank = 0; rank < ranks; ++rank) {
-    const std::filesystem::path path = folder / FileName(rank, ranks);
-    if (!io::IsFile(path)) {
-      throw Error(ErrorKind::kNotFound, path.string(),
+    const io::Location path = folder / FileName(rank, ranks);
+    if (!path.IsFile()) {
+      throw Error(ErrorKind::kNotFound, path.key(),
                   fmt::format("the file of rank {} of {} is missing", rank, ranks), ENOENT);
     }
-    files.push_back(io::OpenFile(path));
+    files.push_back(path.Open());
   }
-  return Join(files, folder.string());
+  return Join(files, folder.key());
 }
 
 Catalog Join(std::span<const io::SourcePtr> files, const std::string& path) {

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <span>
 #include <string>
 #include <string_view>
@@ -34,7 +33,7 @@ class ShardMetadata {
 };
 
 // Joins the ranks' files into one checkpoint. Throws if one is missing or is of another run.
-Catalog OpenFolder(const std::filesystem::path& folder);
+Catalog OpenFolder(const io::Location& folder);
 // The same from files that are open already, in rank order.
 Catalog Join(std::span<const io::SourcePtr> files, const std::string& path);
 

@@ -40,7 +40,7 @@ StorageId ParseId(const Node& id, const std::string& path) {
 
 }  // namespace
 
-Container::Container(const zip::Extent& bytes, std::shared_ptr<zip::Inflater> inflater)
+Container::Container(const io::Extent& bytes, std::shared_ptr<zip::Inflater> inflater)
     : bytes_(bytes), inflater_(std::move(inflater)) {
   if (bytes.Part(0, std::min<int64_t>(bytes.size, 4)).Read() == zip::kLocalMagic) {
     OpenZip();
@@ -138,7 +138,7 @@ Storage Container::Resolve(const Node& id) {
     found = by_key_.emplace(parsed.key, archive_->Locate(root_ + "data/" + parsed.key)).first;
   }
   Storage storage{found->second, parsed.dtype, big_endian_};
-  zip::Extent& bytes = storage.contents.bytes;
+  io::Extent& bytes = storage.contents.bytes;
   if (bytes.size != parsed.bytes) {
     Fail(ErrorKind::kCorrupt, path(), "storage {} has {} bytes, but the pickle says {}",
          Quoted(parsed.key), bytes.size, parsed.bytes);
@@ -157,8 +157,7 @@ Storage Container::Embedded(const Node& bytes) {
   if (const auto found = embedded_.find(&bytes); found != embedded_.end()) return found->second;
   if (bytes.kind == Node::Kind::kBytes && bytes.text.starts_with('\x80')) {
     const auto copy = std::make_shared<const std::string>(bytes.text);
-    Container inner(zip::Extent::Whole(io::WrapMemory(io::AsBytes(*copy), path(), copy)),
-                    inflater_);
+    Container inner(io::Extent::Whole(io::WrapMemory(io::AsBytes(*copy), path(), copy)), inflater_);
     const Node& root = inner.document().root();
     if (root.kind == Node::Kind::kPersistent)
       return embedded_[&bytes] = inner.Resolve(*root.items[0]);

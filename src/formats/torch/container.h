@@ -23,7 +23,7 @@ struct Storage {
 // What surrounds the pickle of a torch.save: a zip archive, the legacy layout, or nothing.
 class Container {
  public:
-  Container(const zip::Extent& bytes, std::shared_ptr<zip::Inflater> inflater);
+  Container(const io::Extent& bytes, std::shared_ptr<zip::Inflater> inflater);
 
   const std::string& path() const { return bytes_.source->name(); }
   const pickle::Document& document() const { return *pickle_.document; }
@@ -50,7 +50,7 @@ class Container {
   Storage Resolve(const pickle::Node& id);
   Storage Embedded(const pickle::Node& bytes);
 
-  zip::Extent bytes_;
+  io::Extent bytes_;
   std::shared_ptr<zip::Inflater> inflater_;
   Pickle pickle_;
   std::optional<zip::Archive> archive_;

@@ -263,7 +263,7 @@ bool Sniff(std::string_view start) {
 }
 
 Catalog OpenFile(const io::SourcePtr& file) {
-  Container container(zip::Extent::Whole(file), std::make_shared<zip::Inflater>());
+  Container container(io::Extent::Whole(file), std::make_shared<zip::Inflater>());
   UniqueNames names;
   Saved saved = ReadSaved(container, "", names);
   Catalog catalog;

@@ -9,7 +9,7 @@
 #include "base/text.h"
 #include "catalog/coverage.h"
 #include "formats/torch/reader.h"
-#include "io/folder.h"
+#include "io/store.h"
 
 namespace tensorhaul::formats::torch_per_rank {
 namespace {
@@ -81,7 +81,7 @@ Catalog Merge(std::span<const io::SourcePtr> files, const std::string& path) {
   std::vector<torch::SavedTensor> tensors;
   std::unordered_map<std::string, size_t> numbers;
   for (const io::SourcePtr& file : files) {
-    torch::Container container(zip::Extent::Whole(file), inflater);
+    torch::Container container(io::Extent::Whole(file), inflater);
     UniqueNames names;
     torch::Saved saved = torch::ReadSaved(container, "", names);
     if (file == files[0]) {
@@ -121,22 +121,22 @@ Catalog Merge(std::span<const io::SourcePtr> files, const std::string& path) {
   return catalog;
 }
 
-Catalog OpenSet(const std::filesystem::path& folder, const FileName& member) {
+Catalog OpenSet(const io::Location& folder, const FileName& member) {
   std::vector<io::SourcePtr> files;
   for (int64_t rank = 0; rank < member.world_size; ++rank) {
-    const std::filesystem::path file = folder / member.OfRank(rank);
-    if (!io::Exists(file)) {
-      Fail(ErrorKind::kNotFound, file.string(), "the file of rank {} of {} is missing", rank,
+    const io::Location file = folder / member.OfRank(rank);
+    if (!file.Exists()) {
+      Fail(ErrorKind::kNotFound, file.key(), "the file of rank {} of {} is missing", rank,
            member.world_size);
     }
-    files.push_back(io::OpenFile(file));
+    files.push_back(file.Open());
   }
-  return Merge(files, folder.string());
+  return Merge(files, folder.key());
 }
 
-Catalog OpenFolder(const std::filesystem::path& folder) {
+Catalog OpenFolder(const io::Location& folder) {
   std::map<std::string, FileName> sets;  // By the name of rank 0's file.
-  for (const std::string& name : io::ListFolder(folder)) {
+  for (const std::string& name : folder.List()) {
     if (const auto parsed = FileName::Parse(name)) sets[parsed->OfRank(0)] = *parsed;
   }
   std::vector<std::string> chosen;
@@ -144,12 +144,12 @@ Catalog OpenFolder(const std::filesystem::path& folder) {
   for (const auto& [name, set] : sets) {
     (sets.size() == 1 || set.stem == "model" ? chosen : others).push_back(name);
   }
-  if (chosen.empty() && io::IsFolder(folder / "huggingface")) {
-    Fail(ErrorKind::kNotFound, folder.string(),
+  if (chosen.empty() && (folder / "huggingface").IsFolder()) {
+    Fail(ErrorKind::kNotFound, folder.key(),
          "holds no per-rank files of the model; if verl saved it whole, it is in 'huggingface'");
   }
   if (chosen.size() != 1) {
-    Fail(ErrorKind::kAmbiguous, folder.string(),
+    Fail(ErrorKind::kAmbiguous, folder.key(),
          "holds several sets of per-rank files; open one of {}",
          QuotedList(chosen.empty() ? others : chosen));
   }

@@ -1,6 +1,5 @@
 #pragma once
 
-#include <filesystem>
 #include <optional>
 #include <span>
 #include <string>
@@ -22,10 +21,10 @@ struct FileName {
 };
 
 // The set of files in `folder` that `member` belongs to. A missing rank is an error.
-Catalog OpenSet(const std::filesystem::path& folder, const FileName& member);
+Catalog OpenSet(const io::Location& folder, const FileName& member);
 
 // The folder's only set, or else the one called "model".
-Catalog OpenFolder(const std::filesystem::path& folder);
+Catalog OpenFolder(const io::Location& folder);
 
 // Merges files, given in rank order, by the placements that they record.
 Catalog Merge(std::span<const io::SourcePtr> files, const std::string& path);

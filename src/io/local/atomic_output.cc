@@ -5,14 +5,16 @@
 
 #include <algorithm>
 #include <array>
-#include <exception>
+#include <cstdio>
 #include <utility>
 #include <vector>
 
 #include "base/fail.h"
 #include "base/text.h"
-#include "io/folder.h"
+#include "io/local/folder.h"
 #include "io/local/folder_edits.h"
+#include "io/local/local_file.h"
+#include "io/local/publish_lock.h"
 #include "io/local/work_folder.h"
 
 namespace tensorhaul::io {
@@ -54,68 +56,21 @@ fs::path Resolve(const fs::path& target) {
   return path;
 }
 
-// Tells which folder a path leads to, and when its entries last changed.
-struct Stamp {
-  explicit Stamp(const fs::path& folder) {
-    struct stat status{};
-    if (stat(folder.c_str(), &status) != 0) return;
-    inode = status.st_ino;
-    changed = {status.st_mtim.tv_sec, status.st_mtim.tv_nsec};
-  }
-  bool operator==(const Stamp&) const = default;
-
-  ino_t inode = 0;
-  std::pair<int64_t, int64_t> changed;
-};
-
-void ReadUnlessHalfReplaced(const fs::path& folder, const std::function<void()>& read) {
-  std::error_code ignored;
-  fs::path target = fs::weakly_canonical(fs::absolute(folder, ignored), ignored);
-  if (!target.has_filename()) target = target.parent_path();
-  work::CheckNotHalfFilled(target);
-  try {
-    read();
-  } catch (const Error& error) {
-    // A job that is told of no checkpoint would start afresh.
-    if (error.kind() == ErrorKind::kNotFound) work::CheckNotMovedAway(target);
-    throw;
-  }
-  work::CheckNotHalfFilled(target);
-}
-
 }  // namespace
 
 bool IsWorkFolderName(std::string_view name) { return name.starts_with(work::kPrefix); }
 
-void ReadOneVersion(const fs::path& folder, const std::function<void()>& read) {
-  constexpr int kAttempts = 3;
-  for (int attempt = 1;; ++attempt) {
-    // While it is open, no later folder can get its inode number.
-    const Descriptor pinned = Descriptor::Open(folder.c_str(), O_PATH);
-    const Stamp before(folder);
-    std::exception_ptr failure;
-    try {
-      ReadUnlessHalfReplaced(folder, read);
-    } catch (const Error&) {
-      failure = std::current_exception();
-    }
-    const Stamp after(folder);
-    if (before != after && attempt < kAttempts) continue;
-    // Logs and the like may come and go all the time, so in the end only the folder itself counts.
-    if (before.inode != after.inode) {
-      Fail(ErrorKind::kCorrupt, folder.string(),
-           "the folder was replaced each time that it was being opened; open it again");
-    }
-    if (failure) std::rethrow_exception(failure);
-    return;
+void AtomicOutput::Recover(const fs::path& target, Kind kind) {
+  const fs::path resolved = Resolve(target);
+  if (kind == Kind::kFolder) {
+    work::Recover(resolved);
+  } else {
+    work::RecoverNowAndThen(resolved);
   }
 }
 
-void AtomicOutput::Recover(const fs::path& target) { work::Recover(Resolve(target)); }
-
 AtomicOutput::AtomicOutput(const fs::path& target, Kind kind)
     : shown_(target), target_(Resolve(target)), kind_(kind) {
-  work::Recover(target_);
   work_ = work::Create(target_, shown_.string(), lock_);
 }
 
@@ -130,8 +85,9 @@ AtomicOutput::~AtomicOutput() {
 void AtomicOutput::RequireSpace(int64_t bytes) const {
   std::error_code error;
   const fs::space_info space = fs::space(work_, error);
-  // Root may use the reserved blocks, and some network file systems report no size at all.
-  const uintmax_t free = geteuid() == 0 ? space.free : space.available;
+  // The blocks that are reserved for root do not count, since root in a container cannot use them.
+  const uintmax_t free = space.available;
+  // Some network file systems report no size at all.
   if (!error && space.capacity > 0 && std::cmp_less(free, bytes)) {
     throw Error(
         ErrorKind::kIo, shown_.string(),
@@ -140,26 +96,50 @@ void AtomicOutput::RequireSpace(int64_t bytes) const {
   }
 }
 
-OutputFile AtomicOutput::Create(std::string_view name) const {
-  if (kind_ == Kind::kFile) return {work_ / "new", shown_.string()};
+std::unique_ptr<OutputFile> AtomicOutput::Create(std::string_view name) {
+  if (kind_ == Kind::kFile) return std::make_unique<LocalFile>(work_ / "new", shown_.string());
   const fs::path path = work_ / "new" / name;
   MakeFolder(path.parent_path());
-  return {path, (shown_ / name).string()};
+  return std::make_unique<LocalFile>(path, (shown_ / name).string());
 }
 
 std::vector<std::string> AtomicOutput::Entries() const { return ListFolder(work_ / "new"); }
 
-void AtomicOutput::Publish(const std::function<bool(const std::string&)>& is_outdated) {
-  const fs::path output = work_ / "new";
-  if (kind_ == Kind::kFolder) SyncFolderTree(output);
-  CopyPermissions(target_, output);
-  if (kind_ == Kind::kFile || !IsPresent(target_)) {
-    Rename(output, target_);
-    SyncFolder(work_.parent_path());
+void AtomicOutput::Publish(const ReplaceRules& rules) {
+  if (kind_ == Kind::kFile) {
+    PublishFile(rules);
   } else {
-    work::ReplaceFolder(work_, target_, is_outdated);
+    PublishFolder(rules);
   }
   work::FinishOrRollBack(work_, target_, lock_);
+}
+
+void AtomicOutput::PublishFile(const ReplaceRules& rules) {
+  const fs::path output = work_ / "new";
+  if (rules.check) rules.check();
+  CopyPermissions(target_, output);
+  if (rules.replaces_file) {
+    Rename(output, target_);
+  } else if (!RenameUnlessTaken(output, target_)) {
+    // The rules can say best what to do about it.
+    if (rules.check) rules.check();
+    Fail(ErrorKind::kExists, shown_.string(), "already exists");
+  }
+  SyncFolder(work_.parent_path());
+}
+
+void AtomicOutput::PublishFolder(const ReplaceRules& rules) {
+  const fs::path output = work_ / "new";
+  SyncFolderTree(output);
+  work::LockForPublishing(work_, target_, shown_.string());
+  const EntryNames outdated = rules.check ? rules.check() : EntryNames();
+  CopyPermissions(target_, output);
+  if (IsPresent(target_)) {
+    work::ReplaceFolder(work_, target_, outdated);
+  } else {
+    Rename(output, target_);
+    SyncFolder(work_.parent_path());
+  }
 }
 
 }  // namespace tensorhaul::io

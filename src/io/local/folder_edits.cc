@@ -3,11 +3,12 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <cstdio>
 #include <optional>
 #include <tuple>
 
 #include "base/fail.h"
-#include "io/folder.h"
+#include "io/local/folder.h"
 #include "io/local/syscalls.h"
 
 namespace tensorhaul::io {
@@ -37,6 +38,18 @@ bool AreOneFile(const fs::path& a, const fs::path& b) {
   return first && second && first->st_dev == second->st_dev && first->st_ino == second->st_ino;
 }
 
+bool IsMountPoint(const fs::path& path) {
+  if (IsRealFolder(path)) {
+    // Every kernel refuses a rename between mounts before it looks for the file, which is absent.
+    constexpr const char* kAbsent = ".tensorhaul-absent";
+    return rename((path / kAbsent).c_str(), (path.parent_path() / kAbsent).c_str()) != 0 &&
+           errno == EXDEV;
+  }
+  struct statx status{};
+  return statx(AT_FDCWD, path.c_str(), AT_SYMLINK_NOFOLLOW, STATX_TYPE, &status) == 0 &&
+         (status.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0;
+}
+
 int TryRename(const fs::path& from, const fs::path& to, unsigned flags) {
   const auto rename = [&] { return CurrentSystem().Rename(from.c_str(), to.c_str(), flags); };
   return Uninterrupted(rename) == 0 ? 0 : errno;
@@ -44,6 +57,17 @@ int TryRename(const fs::path& from, const fs::path& to, unsigned flags) {
 
 void Rename(const fs::path& from, const fs::path& to) {
   if (const int error = TryRename(from, to)) FailSystem(to.string(), "move into place", error);
+}
+
+bool RenameUnlessTaken(const fs::path& from, const fs::path& to) {
+  int error = TryRename(from, to, RENAME_NOREPLACE);
+  if (IsUnsupportedRename(error)) {
+    // NFS lacks that flag, but a link does not replace either. Some FUSE mounts lack both.
+    error = link(from.c_str(), to.c_str()) == 0 ? 0 : errno;
+    if (error != 0 && error != EEXIST) error = TryRename(from, to);
+  }
+  if (error != 0 && error != EEXIST) FailSystem(to.string(), "move into place", error);
+  return error == 0;
 }
 
 void Merge(const fs::path& from, const fs::path& to) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cerrno>
 #include <filesystem>
 
 // The steps from which AtomicOutput publishes. Unlike those of folder.h, the questions here throw
@@ -10,11 +11,18 @@ namespace tensorhaul::io {
 bool IsPresent(const std::filesystem::path& path);
 bool IsRealFolder(const std::filesystem::path& path);
 bool AreOneFile(const std::filesystem::path& a, const std::filesystem::path& b);
+bool IsMountPoint(const std::filesystem::path& path);
 
 // Returns 0 or the errno. `flags` are those of renameat2.
 int TryRename(const std::filesystem::path& from, const std::filesystem::path& to,
               unsigned flags = 0);
+// Whether that errno says that the file system lacks the flag.
+inline bool IsUnsupportedRename(int error) {
+  return error == EINVAL || error == ENOSYS || error == EOPNOTSUPP || error == EPERM;
+}
 void Rename(const std::filesystem::path& from, const std::filesystem::path& to);
+// For a file. False, with nothing changed, if something is at `to`.
+bool RenameUnlessTaken(const std::filesystem::path& from, const std::filesystem::path& to);
 
 // Moves a file, or a folder's contents into the folder that may already be there.
 void Merge(const std::filesystem::path& from, const std::filesystem::path& to);

@@ -11,6 +11,7 @@
 #include "base/dims.h"
 #include "base/memory.h"
 #include "io/local/page_cache.h"
+#include "io/local/syscalls.h"
 
 namespace tensorhaul::io {
 namespace {
@@ -27,15 +28,30 @@ bool IsInHugePage(std::span<std::byte> sample) {
   return Populate(sample) && PageFaults() - before <= 1;
 }
 
-}  // namespace
+class LeasedRange final : public MappedRange {
+ public:
+  LeasedRange() = default;
+  LeasedRange(const LeasedRange&) = delete;
+  LeasedRange& operator=(const LeasedRange&) = delete;
+  ~LeasedRange() override {
+    if (!mapping_.empty()) munmap(mapping_.data(), mapping_.size());
+    // Closing is not enough if the process has forked meanwhile.
+    if (leased_.valid()) fcntl(leased_.get(), F_SETLEASE, F_UNLCK);
+  }
 
-std::unique_ptr<MappedRange> MappedRange::Open(int fd, int64_t offset, int64_t length) {
-  if (!HasHugePages(fd)) return nullptr;
-  std::unique_ptr<MappedRange> window(new MappedRange);
-  return window->Lease(fd) && window->Map(offset, length) ? std::move(window) : nullptr;
-}
+  const std::byte* data() const override { return data_; }
+  bool IsWantedBack() const override { return fcntl(leased_.get(), F_GETLEASE) != F_RDLCK; }
 
-bool MappedRange::Lease(int fd) {
+  bool Lease(int fd);
+  bool Map(int64_t offset, int64_t length);
+
+ private:
+  Descriptor leased_;
+  std::span<std::byte> mapping_;
+  const std::byte* data_ = nullptr;
+};
+
+bool LeasedRange::Lease(int fd) {
   // A lease belongs to an open file, which other threads and forked children share with `fd`.
   leased_ = Descriptor::Open(fmt::format("/proc/self/fd/{}", fd).c_str(), O_RDONLY | O_NONBLOCK);
   // Until it has no owner, a lease that is wanted back signals us; SIGURG is ignored by default.
@@ -43,7 +59,7 @@ bool MappedRange::Lease(int fd) {
          fcntl(leased_.get(), F_SETLEASE, F_RDLCK) == 0 && fcntl(leased_.get(), F_SETOWN, 0) == 0;
 }
 
-bool MappedRange::Map(int64_t offset, int64_t length) {
+bool LeasedRange::Map(int64_t offset, int64_t length) {
   struct stat status{};
   if (fstat(leased_.get(), &status) != 0 || status.st_size < offset + length) return false;
   const int64_t lead = offset % kHugePage;
@@ -62,12 +78,12 @@ bool MappedRange::Map(int64_t offset, int64_t length) {
   return IsInHugePage(pages(middle, middle + kSample)) && Populate(pages(lead, lead + length));
 }
 
-bool MappedRange::IsWantedBack() const { return fcntl(leased_.get(), F_GETLEASE) != F_RDLCK; }
+}  // namespace
 
-MappedRange::~MappedRange() {
-  if (!mapping_.empty()) munmap(mapping_.data(), mapping_.size());
-  // Closing is not enough if the process has forked meanwhile.
-  if (leased_.valid()) fcntl(leased_.get(), F_SETLEASE, F_UNLCK);
+std::unique_ptr<MappedRange> MapUnderLease(int fd, int64_t offset, int64_t length) {
+  if (!HasHugePages(fd)) return nullptr;
+  auto range = std::make_unique<LeasedRange>();
+  return range->Lease(fd) && range->Map(offset, length) ? std::move(range) : nullptr;
 }
 
 }  // namespace tensorhaul::io

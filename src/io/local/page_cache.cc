@@ -49,6 +49,8 @@ bool ReadHugePage(int fd, int64_t offset, bool and_the_next) {
   return done;
 }
 
+}  // namespace
+
 void StartReading(int fd, int64_t start, int64_t end) {
   // The kernel cuts a longer request down to the device's read-ahead, which may be this small.
   constexpr int64_t kStep = int64_t{128} << 10;
@@ -56,8 +58,6 @@ void StartReading(int fd, int64_t start, int64_t end) {
     posix_fadvise(fd, start, std::min(kStep, end - start), POSIX_FADV_WILLNEED);
   }
 }
-
-}  // namespace
 
 bool HasHugePages(int fd) {
   static const bool kernel_can = KernelReadsHugePages();

@@ -17,7 +17,11 @@ bool Populate(std::span<std::byte> mapped);
 bool ReadWaits(int fd, int64_t offset);
 
 // Has the kernel read a range of a file into the page cache, and may return before it is there.
-// With `generous`, up to 6 MiB around the range may be read too. Failures are left for the read.
+// Failures are left for the read.
+void StartReading(int fd, int64_t start, int64_t end);
+
+// The same, in huge pages where that can be done. With `generous`, up to 6 MiB around the range may
+// be read too.
 void FillPageCache(int fd, int64_t file_size, int64_t offset, int64_t length, bool generous);
 
 }  // namespace tensorhaul::io

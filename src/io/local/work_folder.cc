@@ -6,18 +6,21 @@
 
 #include <algorithm>
 #include <array>
+#include <chrono>
 #include <cstdio>
-#include <fstream>
+#include <map>
 #include <random>
 #include <set>
 #include <vector>
 
 #include "base/crc.h"
 #include "base/fail.h"
-#include "io/folder.h"
+#include "io/local/file_source.h"
+#include "io/local/folder.h"
 #include "io/local/folder_edits.h"
-#include "io/local/output_file.h"
-#include "io/source.h"
+#include "io/local/local_file.h"
+#include "io/local/publish_lock.h"
+#include "io/store.h"
 
 namespace tensorhaul::io::work {
 namespace {
@@ -25,40 +28,11 @@ namespace {
 namespace fs = std::filesystem;
 using Names = std::vector<std::string>;
 
-// A work folder's name is this, a random part, and the mark of its machine.
-std::string PrefixFor(const fs::path& target) {
-  return fmt::format("{}{:08x}-", kPrefix, Crc32(AsBytes(target.filename().string())));
-}
-
-std::string MachineMark() {
-  std::string boot;
-  std::ifstream("/proc/sys/kernel/random/boot_id") >> boot;
-  return fmt::format("-{:08x}", boot.empty() ? std::random_device()() : Crc32(AsBytes(boot)));
-}
-
 fs::path AsideFolder(const fs::path& work, const fs::path& target) {
   constexpr size_t kLongest = 200;
   return work.parent_path() / fmt::format("{}.recovered-{:08x}",
                                           target.filename().string().substr(0, kLongest),
                                           Crc32(AsBytes(work.filename().string())));
-}
-
-// Unlike ListFolder, it gives what it can, since other runs may be removing the folder.
-Names EntriesOf(const fs::path& folder, std::string_view prefix = {}) {
-  Names names;
-  std::error_code error;
-  for (fs::directory_iterator entry(folder, error), end; !error && entry != end;
-       entry.increment(error)) {
-    std::string name = entry->path().filename().string();
-    if (name.starts_with(prefix)) names.push_back(std::move(name));
-  }
-  return names;
-}
-
-bool IsMountPoint(const fs::path& path) {
-  struct statx status{};
-  return statx(AT_FDCWD, path.c_str(), AT_SYMLINK_NOFOLLOW, STATX_TYPE, &status) == 0 &&
-         (status.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0;
 }
 
 // A mount point cannot be renamed, and renaming the current folder would strand its users.
@@ -78,7 +52,7 @@ void WriteNames(const fs::path& path, const Names& names) {
   std::string text;
   for (const std::string& name : names) text.append(name).push_back('\0');
   const fs::path draft = path.string() + ".draft";
-  OutputFile file(draft, path.string());
+  LocalFile file(draft, path.string());
   file.WriteAt(0, AsBytes(text));
   file.Finish();
   Rename(draft, path);
@@ -87,10 +61,10 @@ void WriteNames(const fs::path& path, const Names& names) {
 
 Names ReadNames(const fs::path& path) {
   Names names;
-  const std::string text = ReadSmallFile(path, int64_t{1} << 30);
+  const std::string text = OpenFile(path)->ReadAll(int64_t{1} << 30);
   for (size_t at = 0; at < text.size(); at += names.back().size() + 1) {
     names.emplace_back(&text[at]);
-    PathInside({}, names.back(), path.string());
+    CheckStaysInside(names.back(), path.string());
   }
   return names;
 }
@@ -139,7 +113,7 @@ bool Exchange(const fs::path& work, const fs::path& target, const EntryPlan& ent
   }
   if (!entries.keep.empty()) SyncFolder(output);
   int error = TryRename(output, target, RENAME_EXCHANGE);
-  if (error == EINVAL || error == ENOSYS || error == EOPNOTSUPP || error == EPERM) {
+  if (IsUnsupportedRename(error)) {
     error = TryRename(target, work / "old");
     if (error == 0) Rename(output, target);
   }
@@ -248,6 +222,7 @@ void YieldToLaterFiles(const fs::path& work, const fs::path& target) {
 
 // What cannot be removed now is no reason to fail, and a later run tries again.
 void Discard(const fs::path& work, Descriptor& lock) {
+  UnlockPublishing(work);
   std::error_code ignored;
   for (const std::string& name : EntriesOf(work)) {
     if (name != "lock") fs::remove_all(work / name, ignored);
@@ -279,13 +254,17 @@ bool IsPublishing(const fs::path& work) {
                              [&](const char* name) { return IsPresent(work / name); });
 }
 
-void RecoverIn(const fs::path& folder, const fs::path& target) {
-  if (access(folder.c_str(), W_OK) != 0) return;
-  for (const std::string& name : EntriesOf(folder, kPrefix)) {
+// Returns the number of the folder's entries that it looked at.
+int64_t RecoverIn(const fs::path& folder, const fs::path& target) {
+  if (access(folder.c_str(), W_OK) != 0) return 0;
+  int64_t entries = 0;
+  std::string machine;
+  for (const std::string& name : FindWorkFolders(folder, kPrefix, &entries)) {
+    if (machine.empty()) machine = MachineMark();
     const fs::path work = folder / name;
     const bool same_target = name.starts_with(PrefixFor(target));
     // On some clusters a lock holds only on its own machine, where the neighbour may be alive.
-    if (!same_target && !name.ends_with(MachineMark())) continue;
+    if (!same_target && !name.ends_with(machine)) continue;
     // Only our own user's folders are trusted to say what should be moved.
     struct stat status{};
     if (lstat(work.c_str(), &status) != 0 || !S_ISDIR(status.st_mode) ||
@@ -302,6 +281,7 @@ void RecoverIn(const fs::path& folder, const fs::path& target) {
       Discard(work, lock);
     }
   }
+  return entries;
 }
 
 }  // namespace
@@ -332,11 +312,10 @@ fs::path Create(const fs::path& target, const std::string& shown_name, Descripto
   }
 }
 
-void ReplaceFolder(fs::path& work, const fs::path& target,
-                   const std::function<bool(const std::string&)>& is_outdated) {
+void ReplaceFolder(fs::path& work, const fs::path& target, const EntryNames& outdated) {
   EntryPlan entries;
   for (const std::string& name : ListFolder(target)) {
-    if (is_outdated && is_outdated(name)) {
+    if (outdated.contains(name)) {
       entries.outdated.push_back(name);
     } else if (name != work.filename()) {
       entries.Decide(target, work / "new", name);
@@ -363,8 +342,21 @@ void Recover(const fs::path& target) {
   RecoverIn(target, target);
 }
 
+void RecoverNowAndThen(const fs::path& target) {
+  using Clock = std::chrono::steady_clock;
+  constexpr int64_t kCrowded = 64;
+  // Looking takes at most one part in this many of the time.
+  constexpr int kPause = 50;
+  thread_local std::map<fs::path, Clock::time_point> paused_until;
+  const Clock::time_point start = Clock::now();
+  std::erase_if(paused_until, [&](const auto& entry) { return entry.second <= start; });
+  const fs::path folder = target.parent_path();
+  if (paused_until.contains(folder) || RecoverIn(folder, target) < kCrowded) return;
+  paused_until[folder] = start + (kPause * (Clock::now() - start));
+}
+
 void CheckNotMovedAway(const fs::path& target) {
-  for (const std::string& name : EntriesOf(target.parent_path(), PrefixFor(target))) {
+  for (const std::string& name : FindWorkFolders(target.parent_path(), PrefixFor(target))) {
     const fs::path work = target.parent_path() / name;
     if (!IsPresent(work / "old") || !IsPresent(work / "new")) continue;
     Fail(ErrorKind::kCorrupt, target.string(),
@@ -375,7 +367,7 @@ void CheckNotMovedAway(const fs::path& target) {
 }
 
 void CheckNotHalfFilled(const fs::path& target) {
-  for (const std::string& name : EntriesOf(target, PrefixFor(target))) {
+  for (const std::string& name : FindWorkFolders(target, PrefixFor(target))) {
     const fs::path work = target / name;
     if (!Exists(work / "outdated") && !Exists(work / "filling")) continue;
     const auto is_left = [&](const std::string& entry) { return IsFile(work / "new" / entry); };

@@ -1,13 +1,15 @@
 #pragma once
 
 #include <filesystem>
-#include <functional>
 #include <string>
 
 #include "io/local/syscalls.h"
+#include "io/local/work_names.h"
+#include "io/output.h"
 
 // The hidden folder in which an output is built, and whose contents say how far its publishing got:
 //   lock      held while its run lives
+//   ticket    what becomes the target's publish lock
 //   new       the output; after an exchange of folders, the old one
 //   old       the old folder, where two renames stand in for an exchange
 //   replaced  the entries of `old` or `new` that may go; any other belongs in the target
@@ -23,7 +25,7 @@ std::filesystem::path Create(const std::filesystem::path& target, const std::str
 // Starts to replace the folder `target` with `new`, and FinishOrRollBack does the rest. May move
 // `work`.
 void ReplaceFolder(std::filesystem::path& work, const std::filesystem::path& target,
-                   const std::function<bool(const std::string&)>& is_outdated);
+                   const EntryNames& outdated);
 
 // Finishes or undoes the publishing from any point, then removes `work` and releases its lock.
 // What cannot go where it belongs, because something else has come there meanwhile, is moved to a
@@ -33,11 +35,13 @@ void FinishOrRollBack(const std::filesystem::path& work, const std::filesystem::
 
 // Settles those of the target's dead runs, and removes unpublished ones of its dead neighbours.
 void Recover(const std::filesystem::path& target);
+// The same for a file, which a dead run cannot have left half published. In a crowded folder it
+// does nothing if this thread has just looked there, so that its cost does not grow with the
+// folder.
+void RecoverNowAndThen(const std::filesystem::path& target);
 
 // These throw if a run, dead or alive, has moved the folder away, or has refilled it only in part.
 void CheckNotMovedAway(const std::filesystem::path& target);
 void CheckNotHalfFilled(const std::filesystem::path& target);
-
-inline constexpr std::string_view kPrefix = ".tensorhaul-tmp-";
 
 }  // namespace tensorhaul::io::work

@@ -1,8 +1,8 @@
 // What becomes of a folder's files when others use it during a run, or after a killed one.
 #include <set>
 
-#include "io/folder.h"
 #include "io/local/atomic_output.h"
+#include "io/local/folder.h"
 #include "support/checkpoints.h"
 #include "support/faulty_system.h"
 #include "support/helpers.h"
@@ -154,11 +154,11 @@ TEST_F(Recovery, ARunClearsItsDeadNeighboursUnlessTheyWerePublishing) {
 
 TEST_F(Recovery, ALiveRunIsLeftAlone) {
   AtomicOutput live(folder / "file", AtomicOutput::Kind::kFile);
-  io::OutputFile file = live.Create();
+  const auto file = live.Create({});
   AtomicOutput::Recover(folder / "file");
   SaveAll(after, out);
-  file.Finish();
-  live.Publish();
+  file->Finish();
+  live.Publish({});
   EXPECT_THAT(Entries(), ElementsAre("file", "out"));
 }
 
@@ -198,12 +198,12 @@ TEST_F(Recovery, AnOutputThatAppearsDuringARunIsReplacedOnlyWithForce) {
 // NFS and FUSE keep a removed file in its folder, under another name, for as long as it is open.
 TEST_F(Recovery, TheWorkFolderIsRemovedOnlyOnceItsLockIsClosed) {
   AtomicOutput atomic_output(folder / "file", AtomicOutput::Kind::kFile);
-  atomic_output.Create().Finish();
+  atomic_output.Create({})->Finish();
   const FaultySystem system([&](std::string_view) {
-    EXPECT_TRUE(io::IsFolder(atomic_output.work_folder()));
+    EXPECT_TRUE(io::IsFolder(atomic_output.token()));
     return 0;
   });
-  atomic_output.Publish();
+  atomic_output.Publish({});
   EXPECT_THAT(Entries(), ElementsAre("file", "out"));
 }
 
@@ -214,10 +214,10 @@ TEST_F(Recovery, EverythingIsSyncedBeforeItIsPublished) {
     return 0;
   });
   AtomicOutput atomic_output(folder / "new/file", AtomicOutput::Kind::kFile);
-  io::OutputFile file = atomic_output.Create();
-  file.WriteAt(0, std::as_bytes(std::span("data")));
-  file.Finish();
-  atomic_output.Publish();
+  const auto file = atomic_output.Create({});
+  file->WriteAt(0, std::as_bytes(std::span("data")));
+  file->Finish();
+  atomic_output.Publish({});
   // The new parent's entry, the file, and the file's entry.
   EXPECT_THAT(calls, ElementsAre("fsync", "pwrite", "fsync", "rename", "fsync"));
 }

@@ -1,8 +1,8 @@
 // Breaks each system call in turn, under every writer, while it replaces an output.
 #include <set>
 
-#include "io/folder.h"
 #include "io/local/atomic_output.h"
+#include "io/local/folder.h"
 #include "support/checkpoints.h"
 #include "support/faulty_system.h"
 #include "support/helpers.h"

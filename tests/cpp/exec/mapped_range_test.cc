@@ -1,5 +1,3 @@
-#include "io/local/mapped_range.h"
-
 #include <fcntl.h>
 #include <sys/mman.h>
 #include <sys/resource.h>
@@ -13,8 +11,8 @@
 
 #include "base/dims.h"
 #include "base/memory.h"
+#include "io/local/file_source.h"
 #include "io/local/page_cache.h"
-#include "io/source.h"
 #include "support/checkpoints.h"
 #include "support/faulty_system.h"
 #include "support/helpers.h"
@@ -148,6 +146,15 @@ TEST_F(MappedFile, AFileThatIsOpenForWritingIsReadInstead) {
   const io::Descriptor writer = io::Descriptor::Open(path_.c_str(), O_WRONLY);
   EXPECT_EQ(io::OpenFile(path_)->Map(kOffset, kLength), nullptr);
   EXPECT_TRUE(IsWhole(Load()));
+}
+
+TEST_F(MappedFile, TheEnvironmentCanTurnMappingOff) {
+  setenv("TENSORHAUL_MMAP", "0", 1);
+  const io::SourcePtr unmapped = io::OpenFile(path_);
+  EXPECT_TRUE(IsWhole(Load()));
+  unsetenv("TENSORHAUL_MMAP");
+  EXPECT_EQ(unmapped->Map(kOffset, kLength), nullptr);
+  EXPECT_NE(io::OpenFile(path_)->Map(kOffset, kLength), nullptr);
 }
 
 TEST_F(MappedFile, ATruncationAtAnyMomentIsAnErrorAndNoSignal) {

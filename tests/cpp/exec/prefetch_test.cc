@@ -6,7 +6,7 @@
 #include <thread>
 
 #include "exec/job.h"
-#include "io/source.h"
+#include "io/local/file_source.h"
 #include "support/faulty_system.h"
 #include "support/helpers.h"
 #include "tensorhaul/checkpoint.h"

@@ -2,6 +2,7 @@
 #include <random>
 
 #include "exec/reader.h"
+#include "io/local/file_source.h"
 #include "plan/read_plan.h"
 #include "plan/tiling.h"
 #include "support/helpers.h"

@@ -1,12 +1,9 @@
 #include "formats/containers/zip/inflate.h"
 
-#include <fcntl.h>
-#include <unistd.h>
 #include <zlib.h>
 #include <zstd.h>
 
 #include <algorithm>
-#include <cstdlib>
 #include <functional>
 #include <utility>
 
@@ -18,16 +15,16 @@ namespace {
 constexpr int64_t kStep = 1 << 17;
 using Sink = std::function<void(std::string_view)>;
 
-[[noreturn]] void FailDamaged(const Extent& stream, std::string_view why) {
+[[noreturn]] void FailDamaged(const io::Extent& stream, std::string_view why) {
   Fail(ErrorKind::kCorrupt, stream.source->name(),
        "the compressed record at byte {} is damaged: {}", stream.offset, why);
 }
 
-std::string InputAt(const Extent& stream, int64_t at) {
+std::string InputAt(const io::Extent& stream, int64_t at) {
   return stream.Part(at, std::min(kStep, stream.size - at)).Read();
 }
 
-void InflateDeflate(const Extent& stream, const Sink& sink) {
+void InflateDeflate(const io::Extent& stream, const Sink& sink) {
   z_stream state{};
   if (inflateInit2(&state, -MAX_WBITS) != Z_OK) throw std::bad_alloc();
   const std::unique_ptr<z_stream, int (*)(z_stream*)> cleanup(&state, inflateEnd);
@@ -50,7 +47,7 @@ void InflateDeflate(const Extent& stream, const Sink& sink) {
   FailDamaged(stream, "it ends early");
 }
 
-void InflateZstd(const Extent& stream, const Sink& sink) {
+void InflateZstd(const io::Extent& stream, const Sink& sink) {
   const std::unique_ptr<ZSTD_DCtx, size_t (*)(ZSTD_DCtx*)> state(ZSTD_createDCtx(), ZSTD_freeDCtx);
   if (state == nullptr) throw std::bad_alloc();
   std::string output(kStep, '\0');
@@ -69,32 +66,9 @@ void InflateZstd(const Extent& stream, const Sink& sink) {
   if (pending != 0) FailDamaged(stream, "it ends early");
 }
 
-class SpilledSource final : public io::Source {
- public:
-  SpilledSource(std::string name, std::shared_ptr<const io::Descriptor> file, int64_t start,
-                int64_t size)
-      : name_(std::move(name)), file_(std::move(file)), start_(start), size_(size) {}
-
-  const std::string& name() const override { return name_; }
-  int64_t size() const override { return size_; }
-
-  void ReadAt(int64_t offset, std::span<std::byte> out) const override {
-    CheckRange(offset, std::ssize(out));
-    if (const int error = io::ReadFully(file_->get(), start_ + offset, out)) {
-      FailSystem(name_, "read back a decompressed record", error == io::kEndOfFile ? EIO : error);
-    }
-  }
-
- private:
-  std::string name_;
-  std::shared_ptr<const io::Descriptor> file_;
-  int64_t start_;
-  int64_t size_;
-};
-
 class LazySource final : public io::Source {
  public:
-  LazySource(std::shared_ptr<Inflater> inflater, Extent stream, Compression compression,
+  LazySource(std::shared_ptr<Inflater> inflater, io::Extent stream, Compression compression,
              int64_t size)
       : inflater_(std::move(inflater)),
         stream_(std::move(stream)),
@@ -120,7 +94,7 @@ class LazySource final : public io::Source {
   }
 
   std::shared_ptr<Inflater> inflater_;
-  Extent stream_;
+  io::Extent stream_;
   Compression compression_;
   int64_t size_;
   mutable std::mutex mutex_;
@@ -129,63 +103,27 @@ class LazySource final : public io::Source {
 
 }  // namespace
 
-Extent Extent::Part(int64_t start, int64_t length) const {
-  if (start < 0 || length < 0 || start > size || length > size - start) {
-    Fail(ErrorKind::kTruncated, source->name(),
-         "truncated: {} bytes are needed at offset {} of a part that has {}", length, start, size);
-  }
-  return {source, offset + start, length};
-}
-
-bool SameBytes(const Extent& a, const Extent& b) {
-  if (a.size != b.size) return false;
-  for (int64_t at = 0; at < a.size; at += kStep) {
-    if (InputAt(a, at) != InputAt(b, at)) return false;
-  }
-  return true;
-}
-
-void Inflater::Spill(std::string_view bytes, const std::string& name) {
-  constexpr std::string_view kAction = "decompress into the temporary folder (set TMPDIR)";
-  if (file_ == nullptr) {
-    const char* folder = std::getenv("TMPDIR");
-    std::string path = fmt::format("{}/tensorhaul-XXXXXX", folder != nullptr ? folder : "/tmp");
-    io::Descriptor file(mkostemp(path.data(), O_CLOEXEC));
-    if (!file.valid()) FailSystem(name, kAction, errno);
-    unlink(path.c_str());
-    file_ = std::make_shared<io::Descriptor>(std::move(file));
-  }
-  if (const int error = io::WriteFully(file_->get(), file_size_, io::AsBytes(bytes))) {
-    FailSystem(name, kAction, error);
-  }
-  file_size_ += std::ssize(bytes);
-}
-
-io::SourcePtr Inflater::Inflate(const Extent& stream, Compression compression, int64_t limit) {
+io::SourcePtr Inflater::Inflate(const io::Extent& stream, Compression compression, int64_t limit) {
   const std::scoped_lock lock(mutex_);
-  // After a fork both processes would append to one file.
-  if (std::exchange(file_owner_, getpid()) != getpid()) {
-    file_ = nullptr;
-    file_size_ = 0;
-  }
   const std::string& name = stream.source->name();
-  const int64_t start = file_size_;
+  const int64_t start = spill_.Mark();
   const auto held = std::make_shared<std::string>();
   int64_t size = 0;
   const Sink sink = [&](std::string_view bytes) {
     size += std::ssize(bytes);
     if (size > limit) FailDamaged(stream, fmt::format("it expands to over {} bytes", limit));
     held->append(bytes);
-    if (size > memory_left_) Spill(std::exchange(*held, {}), name);
+    if (size > memory_left_) spill_.Append(std::exchange(*held, {}), name);
   };
   (compression == Compression::kZstd ? InflateZstd : InflateDeflate)(stream, sink);
-  if (size > memory_left_) return std::make_shared<SpilledSource>(name, file_, start, size);
+  if (size > memory_left_) return spill_.Since(start, name);
   memory_left_ -= size;
   held->shrink_to_fit();
   return io::WrapMemory(io::AsBytes(*held), name, held);
 }
 
-io::SourcePtr Inflater::InflateLater(const Extent& stream, Compression compression, int64_t size) {
+io::SourcePtr Inflater::InflateLater(const io::Extent& stream, Compression compression,
+                                     int64_t size) {
   return std::make_shared<LazySource>(shared_from_this(), stream, compression, size);
 }
 

@@ -28,10 +28,10 @@ int64_t Field(std::string_view bytes, size_t at, size_t width) {
 
 }  // namespace
 
-Archive::Archive(Extent bytes, std::shared_ptr<Inflater> inflater)
+Archive::Archive(io::Extent bytes, std::shared_ptr<Inflater> inflater)
     : bytes_(std::move(bytes)), inflater_(std::move(inflater)) {
   int64_t count = 0;
-  const Extent extent = FindDirectory(count);
+  const io::Extent extent = FindDirectory(count);
   if (extent.size > kMaxDirectoryBytes) {
     Fail(ErrorKind::kUnsupported, bytes_.source->name(),
          "the zip directory has {} bytes; the limit is {}", extent.size, kMaxDirectoryBytes);
@@ -52,7 +52,7 @@ void Archive::FailDamaged(std::string_view why) const {
        bytes_.offset > 0 ? fmt::format(" at byte {}", bytes_.offset) : "", why);
 }
 
-Extent Archive::FindDirectory(int64_t& count) const {
+io::Extent Archive::FindDirectory(int64_t& count) const {
   // The end record comes last, unless a comment follows it.
   for (const int64_t comment : {0, 0xFFFF}) {
     const int64_t length = std::min(bytes_.size, kEnd64Size + kLocatorSize + kEndSize + comment);
@@ -119,14 +119,14 @@ Contents Archive::Locate(const std::string& name) const {
       !header.ends_with(name)) {
     FailDamaged(fmt::format("record {} is not where the directory says", Quoted(name)));
   }
-  Extent bytes = bytes_.Part(entry.header_offset + std::ssize(header) + Field(header, 28, 2),
-                             entry.stored_size);
+  io::Extent bytes = bytes_.Part(entry.header_offset + std::ssize(header) + Field(header, 28, 2),
+                                 entry.stored_size);
   if (entry.method == 0 ? entry.size != bytes.size
                         : entry.size < 0 || entry.size / kMaxDeflateRatio > bytes.size) {
     FailDamaged(fmt::format("the two sizes of record {} disagree", Quoted(name)));
   }
   if (entry.method != 0) {
-    bytes = Extent::Whole(inflater_->InflateLater(bytes, Compression::kDeflate, entry.size));
+    bytes = io::Extent::Whole(inflater_->InflateLater(bytes, Compression::kDeflate, entry.size));
   }
   if (entry.crc32 == 0) return {bytes};
   return {bytes, std::make_shared<ChecksummedRange>(

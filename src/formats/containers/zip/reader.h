@@ -20,7 +20,7 @@ inline constexpr int64_t kSaturated = 0xFFFFFFFF;
 
 // A record's uncompressed bytes.
 struct Contents {
-  Extent bytes{};
+  io::Extent bytes{};
   // Null if the writer left the checksum out.
   std::shared_ptr<ChecksummedRange> record{};
 };
@@ -28,7 +28,7 @@ struct Contents {
 // The directory of a zip or zip64 archive, which may be just a part of a file.
 class Archive {
  public:
-  Archive(Extent bytes, std::shared_ptr<Inflater> inflater);
+  Archive(io::Extent bytes, std::shared_ptr<Inflater> inflater);
 
   // The name of the first record that is no folder.
   const std::string& first_name() const { return first_name_; }
@@ -51,10 +51,10 @@ class Archive {
   };
 
   [[noreturn]] void FailDamaged(std::string_view why) const;
-  Extent FindDirectory(int64_t& count) const;
+  io::Extent FindDirectory(int64_t& count) const;
   void ReadEntry(std::string_view& directory);
 
-  Extent bytes_;
+  io::Extent bytes_;
   std::shared_ptr<Inflater> inflater_;
   std::unordered_map<std::string, Entry> entries_;
   std::string first_name_;

@@ -1,4 +1,4 @@
-#include "io/folder.h"
+#include "io/local/folder.h"
 
 #include <algorithm>
 
@@ -34,16 +34,6 @@ bool IsFile(const fs::path& path) {
 bool Exists(const fs::path& path) {
   std::error_code ignored;
   return fs::exists(fs::symlink_status(path, ignored));
-}
-
-fs::path PathInside(const fs::path& folder, std::string_view name, std::string_view named_by) {
-  const fs::path relative(name);
-  if (name.empty() || name.find('\0') != std::string_view::npos || relative.is_absolute() ||
-      std::ranges::count(relative, fs::path("..")) > 0) {
-    Fail(ErrorKind::kCorrupt, named_by, "names the file {}, which is not inside its folder",
-         Quoted(name));
-  }
-  return folder / relative;
 }
 
 }  // namespace tensorhaul::io

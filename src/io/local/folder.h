@@ -2,7 +2,6 @@
 
 #include <filesystem>
 #include <string>
-#include <string_view>
 #include <vector>
 
 namespace tensorhaul::io {
@@ -16,9 +15,5 @@ bool IsFile(const std::filesystem::path& path);
 
 // True for a dangling link too.
 bool Exists(const std::filesystem::path& path);
-
-// `folder / name` for a name that the file `named_by` gave. Throws if it leads out of the folder.
-std::filesystem::path PathInside(const std::filesystem::path& folder, std::string_view name,
-                                 std::string_view named_by);
 
 }  // namespace tensorhaul::io

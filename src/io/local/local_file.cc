@@ -1,4 +1,4 @@
-#include "io/local/output_file.h"
+#include "io/local/local_file.h"
 
 #include <fcntl.h>
 
@@ -6,13 +6,13 @@
 
 namespace tensorhaul::io {
 
-OutputFile::OutputFile(const std::filesystem::path& path, std::string shown_name)
+LocalFile::LocalFile(const std::filesystem::path& path, std::string shown_name)
     : name_(std::move(shown_name)),
       file_(Descriptor::Open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL)) {
   if (!file_.valid()) FailSystem(name_, "create", errno);
 }
 
-void OutputFile::Reserve(int64_t size) const {
+void LocalFile::Reserve(int64_t size) {
   if (size == 0) return;
   const int result = Uninterrupted([&] { return CurrentSystem().Fallocate(file_.get(), size); });
   if (result < 0 && errno != EOPNOTSUPP && errno != ENOSYS && errno != EINVAL) {
@@ -20,7 +20,7 @@ void OutputFile::Reserve(int64_t size) const {
   }
 }
 
-void OutputFile::WriteAt(int64_t offset, std::span<const std::byte> bytes) const {
+void LocalFile::WriteAt(int64_t offset, std::span<const std::byte> bytes) {
   if (const int error = WriteFully(file_.get(), offset, bytes)) FailSystem(name_, "write", error);
   // Only a hint, so that the disk works while we compute; Finish reports any failure.
   constexpr size_t kWorthStarting = size_t{256} << 10;
@@ -29,7 +29,7 @@ void OutputFile::WriteAt(int64_t offset, std::span<const std::byte> bytes) const
   }
 }
 
-void OutputFile::Finish() {
+void LocalFile::Finish() {
   if (Uninterrupted([&] { return CurrentSystem().Fsync(file_.get()); }) < 0 && errno != EINVAL) {
     FailSystem(name_, "write", errno);
   }

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <span>
+#include <string>
+
+#include "io/local/syscalls.h"
+#include "io/output.h"
+
+namespace tensorhaul::io {
+
+class LocalFile final : public OutputFile {
+ public:
+  // Creates `path`, which must not exist. Messages call it `shown_name`.
+  LocalFile(const std::filesystem::path& path, std::string shown_name);
+
+  void Reserve(int64_t size) override;
+  // Large writes start their way to the disk at once.
+  void WriteAt(int64_t offset, std::span<const std::byte> bytes) override;
+  void Finish() override;
+
+ private:
+  std::string name_;
+  Descriptor file_;
+};
+
+}  // namespace tensorhaul::io
