@@ -5,6 +5,8 @@ add_library(tensorhaul SHARED $<TARGET_OBJECTS:tensorhaul_core>)
 add_library(tensorhaul::tensorhaul ALIAS tensorhaul)
 set_target_properties(tensorhaul PROPERTIES
   VERSION ${PROJECT_VERSION} SOVERSION ${PROJECT_VERSION_MAJOR}.${PROJECT_VERSION_MINOR})
+# The pool's idle threads wait inside the library's code, so dlclose must not unmap it.
+target_link_options(tensorhaul PRIVATE LINKER:-z,nodelete)
 target_compile_features(tensorhaul PUBLIC cxx_std_20)
 target_include_directories(tensorhaul PUBLIC
   $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include> $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)

@@ -3,6 +3,7 @@
 #include "common.h"
 #include "ranges.h"
 #include "tensorhaul/internal/drop_in.h"
+#include "tensorhaul/internal/testing.h"
 
 namespace tensorhaul::binding {
 namespace {
@@ -56,6 +57,8 @@ std::vector<std::vector<std::pair<int64_t, int64_t>>> Intervals(const Sharding& 
 }  // namespace
 
 void BindCheckpoint(nb::module_& module) {
+  module.def("treat_all_jobs_as_large", internal::TreatAllJobsAsLarge, "enabled"_a);
+
   nb::class_<Sharding>(module, "Sharding")
       .def("__init__", InitSharding, "mesh"_a, "placements"_a, "rank"_a)
       .def("intervals", Intervals, "shape"_a);

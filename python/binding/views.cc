@@ -15,14 +15,15 @@ using RequestFields = std::tuple<View, std::string, std::optional<Ranges>, int64
 // A request, an origin, a shape and an offset.
 using PieceFields = std::tuple<size_t, Dims, Dims, int64_t>;
 
-void InitStream(BatchReader* self, const std::vector<RequestFields>& fields, int64_t batch_bytes) {
+void InitBatchReader(BatchReader* self, const std::vector<RequestFields>& fields,
+                     int64_t batch_bytes, std::optional<int> threads) {
   std::vector<internal::BatchRequest> requests;
   requests.reserve(fields.size());
   for (const auto& [view, dtype, ranges, receiver] : fields) {
     requests.push_back({view, ParseDType(dtype), ToSelection(ranges), receiver});
   }
   const nb::gil_scoped_release released;
-  new (self) BatchReader(requests, batch_bytes);
+  new (self) BatchReader(requests, batch_bytes, MakeJob(threads));
 }
 
 // For each batch: its receivers, pieces and size.
@@ -40,10 +41,10 @@ std::vector<std::tuple<Dims, std::vector<PieceFields>, int64_t>> Batches(
   return batches;
 }
 
-void BindStream(nb::module_& module) {
+void BindBatchReader(nb::module_& module) {
   using Bytes = nb::ndarray<uint8_t, nb::device::cpu, nb::c_contig>;
-  nb::class_<BatchReader>(module, "Stream")
-      .def("__init__", InitStream, "requests"_a, "batch_bytes"_a)
+  nb::class_<BatchReader>(module, "BatchReader")
+      .def("__init__", InitBatchReader, "requests"_a, "batch_bytes"_a, "threads"_a.none())
       .def("batches", Batches)
       .def("first_equal", &BatchReader::first_equal)
       .def(
@@ -77,7 +78,7 @@ void BindViews(nb::module_& module) {
   module.def("compose",
              [](const std::vector<std::pair<std::string, View>>& views) { return Compose(views); });
   BindMatch(module);
-  BindStream(module);
+  BindBatchReader(module);
 }
 
 }  // namespace tensorhaul::binding

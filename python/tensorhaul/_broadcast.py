@@ -26,7 +26,7 @@ class _Orders(NamedTuple):
 
 def _plan(
     source: Source, wishes: Mapping[int, _Request], coordinator: int, threads: int | None
-) -> tuple[_core.Stream, dict[int, _Orders]]:
+) -> tuple[_core.BatchReader, dict[int, _Orders]]:
     matched: dict[Wish, tuple[dict[int, _core.View], Report]] = {}
     requests = []
     owners = []
@@ -41,7 +41,7 @@ def _plan(
         requests += [(view, parameters[i].dtype, ranges[i], rank) for i, view in views.items()]
         owners += [(rank, i) for i in views]
         orders[rank] = _Orders([[]], report)
-    stream = _core.Stream(requests, _staging.BATCH_BYTES)
+    stream = _core.BatchReader(requests, _staging.BATCH_BYTES, threads)
     size = 0
     for steps in _staging.schedule(stream, owners, coordinator):
         if size >= _transfer.ROUND_BYTES:

@@ -34,7 +34,7 @@ class Step(NamedTuple):
 
 
 def schedule(
-    stream: _core.Stream, owners: Sequence[tuple[int, int]], reader: int
+    stream: _core.BatchReader, owners: Sequence[tuple[int, int]], reader: int
 ) -> list[dict[int, Step]]:
     """For each batch, the step of each rank. `owners` has a rank and a position per request."""
     wanting: dict[tuple[int, int], list[int]] = {}
@@ -98,7 +98,7 @@ class Mover:
         destinations: Sequence[Array],
         largest: int,
         ranks: Ranks,
-        stream: _core.Stream | None,
+        stream: _core.BatchReader | None,
         threads: int | None,
     ) -> None:
         self._destinations = [_as_tensor(array) for array in destinations]

@@ -62,7 +62,7 @@ def _stage(
                 f"but its destination has shape {list(destination.shape)}"
             )
         requests.append((view, check_writable(destination, name), ranges, 0))
-    stream = _core.Stream(requests, _staging.BATCH_BYTES)
+    stream = _core.BatchReader(requests, _staging.BATCH_BYTES, threads)
     steps = [step[0] for step in _staging.schedule(stream, [(0, i) for i in range(len(reads))], 0)]
 
     def run() -> None:

@@ -6,8 +6,9 @@
 
 #include "api/view.h"
 #include "base/fail.h"
-#include "exec/prefetch.h"
+#include "exec/locate.h"
 #include "exec/reader.h"
+#include "exec/task_loop.h"
 #include "plan/request.h"
 #include "plan/tiling.h"
 #include "views/arrange.h"
@@ -18,7 +19,7 @@ namespace {
 constexpr int64_t kAlignment = 16;
 // A piece of this share of a batch travels alone, so that it can go straight to its place.
 constexpr int64_t kLargeShare = 16;
-constexpr int64_t kTaskBytes = int64_t{2} << 20;
+constexpr int64_t kMostSlabBytes = int64_t{8} << 20;
 
 // What one or more equal requests want.
 struct Item {
@@ -91,7 +92,8 @@ struct BatchReader::State {
   }
 };
 
-BatchReader::BatchReader(std::span<const BatchRequest> requests, int64_t batch_bytes)
+BatchReader::BatchReader(std::span<const BatchRequest> requests, int64_t batch_bytes,
+                         const JobOptions& job)
     : state_(new State{exec::IntegrityCheck(AnyVerifies(requests))}) {
   if (batch_bytes < kAlignment) {
     Fail(ErrorKind::kInvalidArgument, "", "a batch must hold at least {} bytes", kAlignment);
@@ -104,6 +106,9 @@ BatchReader::BatchReader(std::span<const BatchRequest> requests, int64_t batch_b
     state_->first_equal.push_back(first);
     if (requests[i].selection) state_->whole = false;
   }
+  exec::ChunkFinder chunks;
+  for (const auto& [request, item] : state_->items) chunks.Add(item.tensor);
+  chunks.Locate(job);
   state_->Divide(batch_bytes);
 }
 
@@ -119,40 +124,38 @@ void BatchReader::Read(size_t batch, std::span<std::byte> buffer, const JobOptio
     Fail(ErrorKind::kInvalidArgument, "", "there is no batch {} that fits {} bytes", batch,
          buffer.size());
   }
-  struct Task {
-    const Item* item;
-    Box box;
-    std::byte* out;
-  };
-  std::vector<Task> tasks;
+  const std::vector<Piece>& pieces = batches()[batch].pieces;
+  std::vector<plan::Slabs> slabs;
+  exec::Work work{.reads_around = state_->whole};
   int64_t end = 0;
-  for (const Piece& piece : batches()[batch].pieces) {
+  for (const Piece& piece : pieces) {
     const Item& item = state_->items.at(piece.request);
     const int64_t width = ElementSize(item.dtype);
     // The padding may be sent to others, and must not show what the buffer held.
     std::memset(buffer.data() + end, 0, piece.offset - end);
     end = piece.offset + (ElementCount(piece.shape) * width);
-    const int64_t task_bytes = plan::GoodSlabBytes(item.tensor, 4 * kTaskBytes);
-    const plan::Slabs slabs(piece.shape, std::max(task_bytes, kTaskBytes) / width);
-    for (int64_t s = 0; s < slabs.count(); ++s) {
-      Box box = slabs.At(s);
-      std::byte* const out = buffer.data() + piece.offset + (slabs.Start(box) * width);
-      for (size_t d = 0; d < box.origin.size(); ++d) box.origin[d] += piece.origin[d];
-      tasks.push_back({&item, std::move(box), out});
-    }
+    slabs.emplace_back(piece.shape, plan::GoodSlabBytes(item.tensor, kMostSlabBytes) / width);
+    work.items.push_back({slabs.back().count(), end - piece.offset});
   }
+  const auto box_of = [&](size_t p, int64_t slab) {
+    Box box = slabs[p].At(slab);
+    for (size_t d = 0; d < box.origin.size(); ++d) box.origin[d] += pieces[p].origin[d];
+    return box;
+  };
+  work.add_extents = [&](size_t p, int64_t slab, plan::Extents& extents) {
+    plan::AddExtents(extents, state_->items.at(pieces[p].request).tensor, box_of(p, slab));
+  };
+  work.run = [&](size_t p, int64_t slab, const exec::StepContext& context) {
+    const Item& item = state_->items.at(pieces[p].request);
+    const int64_t width = ElementSize(item.dtype);
+    const int64_t offset = pieces[p].offset + (slabs[p].Start(slabs[p].At(slab)) * width);
+    const Box box = box_of(p, slab);
+    exec::CopyBox(item.tensor, box, item.dtype, &buffer[offset], context.buffers,
+                  state_->integrity);
+    return ElementCount(box.shape) * width;
+  };
   exec::Job running(job, end);
-  const auto extents_of = [&](int64_t i) {
-    return plan::ExtentsOf(tasks[i].item->tensor, tasks[i].box);
-  };
-  const auto run = [&](int64_t i, exec::TileBuffers& buffers) {
-    const auto& [item, box, out] = tasks[i];
-    const auto bytes =
-        exec::ReadBox(item->tensor, box, item->dtype, out, buffers, state_->integrity);
-    if (bytes.data() != out) std::ranges::copy(bytes, out);
-    running.AddProgress(std::ssize(bytes));
-  };
-  running.ParallelFor(std::ssize(tasks), run, exec::PrefetchExtents(extents_of, state_->whole));
+  exec::RunWork(work, running);
 }
 
 void BatchReader::Finish(const JobOptions& job) {

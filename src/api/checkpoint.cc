@@ -4,6 +4,7 @@
 
 #include "api/checkpoint_state.h"
 #include "base/fail.h"
+#include "exec/locate.h"
 #include "exec/reader.h"
 #include "plan/request.h"
 
@@ -103,10 +104,11 @@ const TensorInfo& Checkpoint::At(std::string_view name) const {
 
 void Checkpoint::Read(std::span<const ReadRequest> requests, const JobOptions& job) const {
   constexpr size_t kMostSuggestions = 5;
-  plan::Plan plan;
-  plan.reserve(requests.size());
+  std::vector<std::pair<const views::LogicalTensor*, Selection>> wanted;
+  wanted.reserve(requests.size());
   std::vector<std::string> problems;
   ErrorKind kind = ErrorKind::kNoSuchTensor;
+  exec::ChunkFinder chunks;
   for (const ReadRequest& request : requests) {
     const views::LogicalTensor* tensor = state_->Find(request.name);
     if (tensor == nullptr) {
@@ -114,20 +116,30 @@ void Checkpoint::Read(std::span<const ReadRequest> requests, const JobOptions& j
           api::NoSuchTensor(*state_, request.name, problems.size() < kMostSuggestions));
       continue;
     }
-    const Selection all = request.selection ? Selection() : SelectAll(tensor->shape);
-    const Selection& selection = request.selection ? *request.selection : all;
+    Selection selection = request.selection ? *request.selection : SelectAll(tensor->shape);
     if (auto problem = plan::CheckRequest(*tensor, selection, request.destination)) {
       problems.push_back(std::move(*problem));
       kind = ErrorKind::kInvalidArgument;
-    } else if (problems.empty()) {
-      try {
-        plan::AddRead(plan, *tensor, selection, request.destination);
-      } catch (const Error& error) {
-        throw Error(error.kind(), path().string(), error.what(), error.system_error());
-      }
+    } else {
+      chunks.Add(*tensor, selection);
+      wanted.emplace_back(tensor, std::move(selection));
     }
   }
   if (!problems.empty()) api::FailAll(kind, path().string(), problems);
+  chunks.Locate(job);
+
+  exec::Job planning(job, 0);
+  const std::function<void()> poll = [&] { planning.Poll(); };
+  plan::Plan plan;
+  plan.reserve(requests.size());
+  try {
+    for (size_t i = 0; i < requests.size(); ++i) {
+      plan::AddRead(plan, *wanted[i].first, wanted[i].second, requests[i].destination, poll);
+    }
+  } catch (const Error& error) {
+    if (error.kind() == ErrorKind::kCancelled) throw;
+    throw Error(error.kind(), path().string(), error.what(), error.system_error());
+  }
   for (const ReadRequest& request : requests) {
     const TensorView& out = request.destination;
     if (request.fresh_memory)

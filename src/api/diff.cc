@@ -87,7 +87,6 @@ void Compare(const std::vector<Pair>& pairs, const DiffOptions& options, DiffRes
     if (!diff.not_compared.empty()) continue;
     measured.push_back(&diff);
     groups.push_back({{pairs[i].first, diff.a.dtype}, {pairs[i].second, diff.b.dtype}});
-    for (const exec::Reading& reading : groups.back()) integrity.Expect(*reading.tensor);
   }
   std::vector<kernels::Deviation> deviations(groups.size());
   std::mutex mutex;

@@ -98,8 +98,6 @@ bool SameValues(const LogicalTensor& a, const LogicalTensor& b, DType dtype, boo
                 const JobOptions& job) {
   if (const Dims key = TieKey(a); !key.empty() && key == TieKey(b)) return true;
   exec::IntegrityCheck integrity(verify);
-  integrity.Expect(a);
-  integrity.Expect(b);
   std::atomic<bool> same = true;
   const exec::Readings pair = {{&a, dtype}, {&b, dtype}};
   exec::Scan({&pair, 1}, integrity, job, [&](size_t, auto runs) {

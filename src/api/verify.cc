@@ -8,6 +8,7 @@
 #include "api/opened_checkpoint.h"
 #include "api/reports/json_lists.h"
 #include "base/fail.h"
+#include "exec/locate.h"
 #include "exec/scan.h"
 #include "io/store.h"
 #include "kernels/measure.h"
@@ -53,6 +54,9 @@ class Verification {
     }
     std::vector<LogicalTensor> tensors = problem ? source->AsStored() : source->Understood();
     result_.tensors = std::ssize(tensors);
+    exec::ChunkFinder chunks;
+    for (const StoredPtr& stored : source->catalog.tensors) chunks.Add(*stored);
+    chunks.Locate(job_);
     for (const StoredPtr& stored : source->catalog.tensors) Survey(*stored);
     for (LogicalTensor& tensor : tensors) {
       const auto is_unsound = [&](const auto& stored) { return unsound_.contains(stored.get()); };
@@ -114,7 +118,6 @@ class Verification {
 
   void Read(std::span<const exec::Readings> groups, std::span<const StoredTensor> records) {
     exec::IntegrityCheck integrity(!records.empty());
-    for (const exec::Readings& group : groups) integrity.Expect(*group[0].tensor);
     for (const StoredTensor& part : records) integrity.Require(part);
     std::vector<std::atomic<int64_t>> nans(groups.size());
     exec::Scan(groups, integrity, job_, [&](size_t g, auto runs) {

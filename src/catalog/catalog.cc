@@ -1,39 +1,49 @@
 #include "catalog/catalog.h"
 
 #include <algorithm>
-#include <mutex>
+#include <utility>
 
 #include "base/dtypes.h"
 #include "base/fail.h"
 
 namespace tensorhaul {
 
-class ChunkLocator {
- public:
-  explicit ChunkLocator(std::function<Chunk()> locate) : locate_(std::move(locate)) {}
-
-  const Chunk& Get() {
-    const std::scoped_lock lock(mutex_);
-    if (chunk_ == nullptr) chunk_ = std::make_unique<Chunk>(locate_());
-    return *chunk_;
+void ChunkLocator::Prepare() {
+  const std::scoped_lock lock(mutex_);
+  failure_ = nullptr;
+  try {
+    Find();
+  } catch (const Error&) {
+    failure_ = std::current_exception();
   }
+}
 
- private:
-  std::mutex mutex_;
-  std::function<Chunk()> locate_;
-  std::unique_ptr<Chunk> chunk_;
-};
+const Chunk& ChunkLocator::Get() {
+  if (done_) return *chunk_;
+  const std::scoped_lock lock(mutex_);
+  if (failure_) std::rethrow_exception(std::exchange(failure_, nullptr));
+  Find();
+  return *chunk_;
+}
+
+void ChunkLocator::Find() {
+  if (done_) return;
+  chunk_ = std::make_unique<Chunk>(locate_());
+  locate_ = nullptr;
+  done_ = true;
+}
 
 const Chunk& Chunk::Located() const { return locator != nullptr ? locator->Get() : *this; }
 
-Chunk Chunk::Deferred(Box box, io::SourcePtr file, std::function<Chunk()> locate) {
+Chunk Chunk::Deferred(Box box, io::SourcePtr file, int64_t position,
+                      std::function<Chunk()> locate) {
   // The offset lies outside every source, so that a read which skips Located() fails.
   Dims strides(box.shape.size(), 0);
   return {.box = std::move(box),
           .strides = std::move(strides),
           .source = std::move(file),
           .offset = -1,
-          .locator = std::make_shared<ChunkLocator>(std::move(locate))};
+          .locator = std::make_shared<ChunkLocator>(position, std::move(locate))};
 }
 
 StoredTensor StoredTensor::Dense(std::string name, DType dtype, Dims shape, io::SourcePtr source,

@@ -1,9 +1,12 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
+#include <exception>
 #include <functional>
 #include <map>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <string>
 #include <vector>
@@ -14,10 +17,8 @@
 #include "tensorhaul/dtype.h"
 
 namespace tensorhaul {
-struct Value;
-}  // namespace tensorhaul
 
-namespace tensorhaul {
+struct Value;
 
 inline constexpr int64_t kMaxTensors = 4'000'000;
 
@@ -57,8 +58,33 @@ struct Chunk {
   // The chunk with all its fields. Call it only for a chunk whose elements are wanted.
   const Chunk& Located() const;
 
-  // A chunk of `file` that `locate` finds on first use, on any thread.
-  static Chunk Deferred(Box box, io::SourcePtr file, std::function<Chunk()> locate);
+  // A chunk of `file`, whose header is at `position`, that `locate` finds on first use.
+  static Chunk Deferred(Box box, io::SourcePtr file, int64_t position,
+                        std::function<Chunk()> locate);
+};
+
+// Finds a deferred chunk once, on any thread.
+class ChunkLocator {
+ public:
+  ChunkLocator(int64_t position, std::function<Chunk()> locate)
+      : position_(position), locate_(std::move(locate)) {}
+
+  int64_t position() const { return position_; }
+  bool is_done() const { return done_; }
+
+  // Finds the chunk ahead of its use. A failure is kept, and the next Get throws it.
+  void Prepare();
+  const Chunk& Get();
+
+ private:
+  void Find();
+
+  int64_t position_;
+  std::function<Chunk()> locate_;
+  std::mutex mutex_;
+  std::atomic<bool> done_ = false;
+  std::unique_ptr<Chunk> chunk_;
+  std::exception_ptr failure_;
 };
 
 // A tensor as the files hold it. Its chunks are not empty, and cover it exactly once.

@@ -139,7 +139,7 @@ void KeepOneCopy(StoredTensor& tensor, std::vector<Chunk> copies, const std::str
   const int64_t element_size = ElementSize(tensor.dtype);
   Chunk kept = copies[0];
   if (copies.size() > 1 && compare == Compare::kWhenRead && !kept.record) {
-    kept = Chunk::Deferred(kept.box, kept.source, [=, name = tensor.name] {
+    kept = Chunk::Deferred(kept.box, kept.source, kept.offset, [=, name = tensor.name] {
       const std::string conflict = Conflict(copies, element_size);
       if (!conflict.empty())
         Fail(ErrorKind::kCorrupt, path, "tensor {}: {}", Quoted(name), conflict);

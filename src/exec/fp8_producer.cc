@@ -26,7 +26,7 @@ float MultiplierFor(float largest) {
   return std::isinf(multiplier) ? 1 : multiplier;
 }
 
-// Each task is one band: some neighbouring blocks of one row of the grid.
+// Each step is one band: some neighbouring blocks of one row of the grid.
 class BlockFp8Producer final : public Producer {
  public:
   BlockFp8Producer(views::LogicalTensor tensor, DType dtype, int64_t group, std::string path,
@@ -43,26 +43,24 @@ class BlockFp8Producer final : public Producer {
             {tensor_.name + "_scale_inv", DType::kF32, grid, ElementCount(grid) * 4, group_}};
   }
 
-  void Announce(IntegrityCheck& integrity) const override { integrity.Expect(tensor_); }
+  const views::LogicalTensor& input() const override { return tensor_; }
 
   int64_t Divide(int64_t budget) override {
     const int64_t block_bytes = kFp8Block * kFp8Block * ElementSize(dtype_);
     band_.assign(tensor_.shape.size(), 1);
     band_.end()[-2] = kFp8Block;
     band_.back() = std::max<int64_t>(std::min(budget, kMostBandBytes) / block_bytes, 1) * kFp8Block;
-    int64_t tasks = 1;
-    for (size_t d = 0; d < band_.size(); ++d) tasks *= CeilDiv(tensor_.shape[d], band_[d]);
-    errors_.assign(tasks, {});
-    return tasks;
+    int64_t steps = 1;
+    for (size_t d = 0; d < band_.size(); ++d) steps *= CeilDiv(tensor_.shape[d], band_[d]);
+    errors_.assign(steps, {});
+    return steps;
   }
 
-  plan::Extents ExtentsOf(int64_t task) const override {
-    return plan::ExtentsOf(tensor_, plan::GridCell(tensor_.shape, band_, task));
-  }
+  Box BoxOf(int64_t step) const override { return plan::GridCell(tensor_.shape, band_, step); }
 
-  void Produce(int64_t task, TileBuffers& buffers, IntegrityCheck& integrity,
+  void Produce(int64_t step, TileBuffers& buffers, IntegrityCheck& integrity,
                const Emit& emit) override {
-    const Box band = plan::GridCell(tensor_.shape, band_, task);
+    const Box band = BoxOf(step);
     const int64_t rows = band.shape.end()[-2];
     const int64_t columns = band.shape.back();
     std::byte* const buffer = buffers.slab.Get(rows * columns * ElementSize(dtype_));
@@ -81,8 +79,8 @@ class BlockFp8Producer final : public Producer {
     for (size_t block = 0; block < scales.size(); ++block) {
       scales[block] = 1 / multipliers[block];
       const double square = double{scales[block]} * scales[block];
-      errors_[task].values += sums[block].values * square;
-      errors_[task].errors += sums[block].errors * square;
+      errors_[step].values += sums[block].values * square;
+      errors_[step].errors += sums[block].errors * square;
     }
 
     const int64_t start = Dot(band.origin, RowMajorStrides(tensor_.shape));

@@ -1,33 +1,26 @@
 #include "exec/job.h"
 
-#include <sched.h>
-
 #include <algorithm>
 #include <cfenv>
 #include <condition_variable>
 #include <mutex>
-#include <system_error>
 
+#include "base/cpus.h"
 #include "base/fail.h"
+#include "base/thresholds.h"
+#include "exec/thread_pool.h"
 
 namespace tensorhaul::exec {
 namespace {
 
 constexpr int64_t kMinMemory = 4'000'000;
-constexpr int64_t kTileMemory = 3'000'000;  // What a worker's tile buffers can add up to.
-constexpr int64_t kBytesWorthAThread = int64_t{512} << 10;
+constexpr int64_t kTileMemory = 3'000'000;  // What one thread's tile buffers can add up to.
 constexpr int kMostDefaultThreads = 16;
 // Each maps a huge page of the file for a moment, which counts as resident memory.
 constexpr int64_t kReadsInFlight = 8;
 constexpr int64_t kMemoryPerRead = 16'000'000;
 constexpr int kMostThreads = 1024;
 constexpr std::chrono::milliseconds kReportEvery(50);
-
-int DefaultThreads() {
-  cpu_set_t cpus;
-  if (sched_getaffinity(0, sizeof(cpus), &cpus) != 0) return kMostDefaultThreads;
-  return std::clamp(CPU_COUNT(&cpus), 1, kMostDefaultThreads);
-}
 
 // The host may have turned on flush-to-zero, which threads inherit and which would change results.
 class DefaultFloatEnvironment {
@@ -44,35 +37,35 @@ class DefaultFloatEnvironment {
   std::fenv_t saved_{};
 };
 
-// Lends workers to threads, of which there may be more.
+// Lends buffers to threads, of which there may be more.
 class BufferPool {
  public:
   explicit BufferPool(std::vector<TileBuffers>& buffers) {
     for (TileBuffers& own : buffers) idle_.push_back(&own);
   }
 
-  // Holds a worker while it lives.
+  // Holds one set of buffers while it lives.
   class Loan {
    public:
     explicit Loan(BufferPool& pool) : pool_(pool) {
       std::unique_lock lock(pool.mutex_);
       pool.returned_.wait(lock, [&] { return !pool.idle_.empty(); });
-      worker_ = pool.idle_.back();
+      buffers_ = pool.idle_.back();
       pool.idle_.pop_back();
     }
     Loan(const Loan&) = delete;
     Loan& operator=(const Loan&) = delete;
     ~Loan() {
       const std::scoped_lock lock(pool_.mutex_);
-      pool_.idle_.push_back(worker_);
+      pool_.idle_.push_back(buffers_);
       pool_.returned_.notify_one();
     }
 
-    TileBuffers& buffers() const { return *worker_; }
+    TileBuffers& buffers() const { return *buffers_; }
 
    private:
     BufferPool& pool_;
-    TileBuffers* worker_;
+    TileBuffers* buffers_;
   };
 
  private:
@@ -83,7 +76,7 @@ class BufferPool {
 
 }  // namespace
 
-Job::Job(const JobOptions& options, int64_t total_bytes)
+Job::Job(const JobOptions& options, int64_t total_bytes, int64_t unseen_bytes)
     : options_(options), total_bytes_(total_bytes) {
   if (options.threads < 0 || options.threads > kMostThreads) {
     Fail(ErrorKind::kInvalidArgument, "", "threads must be between 1 and {}, not {}", kMostThreads,
@@ -93,9 +86,14 @@ Job::Job(const JobOptions& options, int64_t total_bytes)
     Fail(ErrorKind::kInvalidArgument, "", "the memory budget is {} bytes; it must be at least 4MB",
          options.max_memory);
   }
-  const int64_t threads =
-      std::min({int64_t{options.threads > 0 ? options.threads : DefaultThreads()},
-                options.max_memory / kMinMemory, 1 + (total_bytes / kBytesWorthAThread)});
+  int64_t threads =
+      std::min(options.max_memory / kMinMemory,
+               1 + ((total_bytes + unseen_bytes) / CurrentThresholds().bytes_per_thread));
+  if (threads > 1) {
+    threads = std::min<int64_t>(threads, options.threads > 0
+                                             ? options.threads
+                                             : std::min(UsableCpus(), kMostDefaultThreads));
+  }
   buffers_.resize(threads);
   slab_budget_ = (options.max_memory / threads) - kTileMemory;
 }
@@ -105,26 +103,19 @@ void Job::ParallelFor(int64_t count, const std::function<void(int64_t, TileBuffe
   std::atomic<int64_t> next = 0;
   std::exception_ptr failure;
   BufferPool pool(buffers_);
-  std::vector<std::jthread> helpers;
-  std::function<void(bool)> work;
-  int64_t started = 1;
-  const auto start_threads = [&](int64_t wanted) {
-    try {
-      for (; started < std::min(wanted, count); ++started) helpers.emplace_back(work, false);
-    } catch (const std::system_error&) {
-      started = count;  // The process is out of threads; those that did start do the work.
-    }
-  };
-  work = [&](bool is_caller) {
+  // Only the caller is given the helpers, and so only it starts more.
+  const auto work = [&](Helpers* helpers) {
+    const auto use_threads = [&](int64_t wanted) {
+      if (helpers != nullptr) helpers->GrowTo(std::min(wanted, count) - 1);
+    };
     const DefaultFloatEnvironment environment;
     try {
-      if (is_caller) start_threads(threads());
+      use_threads(threads());
       for (int64_t index = next++; index < count; index = next++) {
         Poll();
         if (prefetch.fetch && (cold_ || prefetch.is_cold(index))) {
           cold_ = true;
-          if (is_caller)
-            start_threads(std::min(kReadsInFlight, options_.max_memory / kMemoryPerRead));
+          use_threads(std::min(kReadsInFlight, options_.max_memory / kMemoryPerRead));
           prefetch.fetch(index);
         }
         const BufferPool::Loan loan(pool);
@@ -134,8 +125,10 @@ void Job::ParallelFor(int64_t count, const std::function<void(int64_t, TileBuffe
       if (!stopping_.exchange(true)) failure = std::current_exception();
     }
   };
-  work(true);
-  helpers.clear();
+  {
+    Helpers helpers([&] { work(nullptr); });
+    work(&helpers);
+  }
   stopping_ = false;
   if (failure) std::rethrow_exception(failure);
 }

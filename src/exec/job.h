@@ -28,15 +28,15 @@ struct Prefetch {
   std::function<void(int64_t task)> fetch{};
 };
 
-// The threads, budget, progress and cancellation of one call. Threads live only inside
-// ParallelFor, so a process may fork at any other time and go on using the library.
+// The threads, budget, progress and cancellation of one call.
 class Job {
  public:
-  // `total_bytes` is what the progress counts up to, and keeps small jobs on one thread.
-  Job(const JobOptions& options, int64_t total_bytes);
+  // `total_bytes` is what the progress counts up to, and keeps small jobs on one thread. Work that
+  // the progress does not show earns threads as if it moved `unseen_bytes`.
+  Job(const JobOptions& options, int64_t total_bytes, int64_t unseen_bytes = 0);
 
   // Runs task(0) ... task(count - 1), starting them in order, in the default floating-point
-  // environment. The first exception stops the rest, and is rethrown once all threads have ended.
+  // environment. The first exception stops the rest, and is rethrown once none is running.
   // Once a task is cold, each is fetched first, and more threads join to keep the disk busy; still
   // no more than threads() tasks run at once.
   void ParallelFor(int64_t count, const std::function<void(int64_t, TileBuffers&)>& task,
@@ -55,7 +55,7 @@ class Job {
   }
 
   int threads() const { return static_cast<int>(buffers_.size()); }
-  // The bytes that each worker may hold besides its tiles.
+  // The bytes that each thread may hold besides its tiles.
   int64_t slab_budget() const { return slab_budget_; }
 
  private:

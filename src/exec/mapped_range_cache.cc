@@ -3,12 +3,11 @@
 #include <algorithm>
 
 #include "base/memory.h"
+#include "base/thresholds.h"
 
 namespace tensorhaul::exec {
 namespace {
 
-// Unmapping interrupts every other thread, so a window must be long to pay.
-constexpr int64_t kWorthMapping = int64_t{3} << 20;
 constexpr int64_t kLongest = int64_t{16} << 20;
 
 bool Contains(const plan::Extent& outer, const plan::Extent& inner) {
@@ -18,14 +17,17 @@ bool Contains(const plan::Extent& outer, const plan::Extent& inner) {
 
 }  // namespace
 
-MappedRangeCache::MappedRangeCache(plan::Extents extents, int64_t budget)
-    : extents_(std::move(extents)), longest_(std::min(kLongest, budget - (2 * kHugePage))) {
-  std::erase_if(extents_, [&](const plan::Extent& extent) {
-    return std::min(extent.size, longest_) < kWorthMapping;
-  });
-}
+MappedRangeCache::MappedRangeCache(std::function<plan::Extents()> list_extents, int64_t budget)
+    : list_extents_(std::move(list_extents)),
+      longest_(std::min(kLongest, budget - (2 * kHugePage))) {}
 
 const std::byte* MappedRangeCache::Find(const plan::Extent& wanted) {
+  if (list_extents_) {
+    extents_ = std::exchange(list_extents_, nullptr)();
+    std::erase_if(extents_, [&](const plan::Extent& extent) {
+      return std::min(extent.size, longest_) < CurrentThresholds().mapping_bytes;
+    });
+  }
   if (mapped_ != nullptr && mapped_->IsWantedBack()) mapped_.reset();
   if (!Contains(tried_, wanted)) {
     mapped_.reset();

@@ -13,13 +13,17 @@ struct PlanOptions {
   bool fresh_memory = false;  // Nobody has touched the destinations yet.
 };
 
-// Runs a plan on all of the job's threads, counts its progress, and audits what it read.
+// Runs a plan on all of the job's threads, counts its progress, and checks what it read.
 void RunPlan(plan::Plan plan, PlanOptions how, const JobOptions& options);
 
 // The row-major bytes of a box of `tensor` as `dtype`, read on this thread into `buffer`, or found
-// where they already lie in memory. The audit must expect the tensor.
+// where they already lie in memory. `integrity` must expect the tensor.
 std::span<const std::byte> ReadBox(const views::LogicalTensor& tensor, const Box& box, DType dtype,
                                    std::byte* buffer, TileBuffers& buffers,
                                    IntegrityCheck& integrity);
+
+// The same, but the bytes always end up in `out`.
+void CopyBox(const views::LogicalTensor& tensor, const Box& box, DType dtype, std::byte* out,
+             TileBuffers& buffers, IntegrityCheck& integrity);
 
 }  // namespace tensorhaul::exec

@@ -1,11 +1,10 @@
 #include "exec/scan.h"
 
 #include <algorithm>
-#include <iterator>
 
-#include "exec/prefetch.h"
+#include "exec/locate.h"
 #include "exec/reader.h"
-#include "exec/task_ranges.h"
+#include "exec/task_loop.h"
 #include "plan/tiling.h"
 
 namespace tensorhaul::exec {
@@ -15,36 +14,38 @@ void Scan(std::span<const Readings> groups, IntegrityCheck& integrity, const Job
   constexpr int64_t kLine = 64;
   Dims widths;  // Of one element of each reading together.
   int64_t total = 0;
+  ChunkFinder chunks;
   for (const Readings& group : groups) {
     int64_t& width = widths.emplace_back(0);
-    for (const Reading& reading : group) width += ElementSize(reading.dtype);
+    for (const Reading& reading : group) {
+      width += ElementSize(reading.dtype);
+      chunks.Add(*reading.tensor);
+    }
     total += ElementCount(group[0].tensor->shape) * width;
   }
+  chunks.Locate(options);
   Job job(options, total);
   std::vector<plan::Slabs> slabs;
-  TaskRanges tasks;
+  Work work;
   for (size_t g = 0; g < groups.size(); ++g) {
     int64_t bytes = 0;
+    job.Poll();
     for (const Reading& reading : groups[g]) {
+      integrity.Expect(*reading.tensor);
       bytes = std::max(bytes, plan::GoodSlabBytes(*reading.tensor, job.slab_budget()));
     }
     slabs.emplace_back(groups[g][0].tensor->shape, bytes / widths[g]);
-    tasks.AddOwner(slabs.back().count());
+    work.items.push_back(
+        {slabs.back().count(), ElementCount(groups[g][0].tensor->shape) * widths[g]});
   }
-  const auto locate = [&](int64_t task) {
-    const auto [g, slab] = tasks.Locate(task);
-    return std::pair(g, slabs[g].At(slab));
-  };
-  const auto extents_of = [&](int64_t task) {
-    const auto [g, slab] = locate(task);
-    plan::Extents extents;
+  work.add_extents = [&](size_t g, int64_t step, plan::Extents& extents) {
     for (const Reading& reading : groups[g]) {
-      std::ranges::copy(plan::ExtentsOf(*reading.tensor, slab), std::back_inserter(extents));
+      plan::AddExtents(extents, *reading.tensor, slabs[g].At(step));
     }
-    return extents;
   };
-  const auto run = [&](int64_t task, TileBuffers& buffers) {
-    const auto [g, slab] = locate(task);
+  work.run = [&](size_t g, int64_t step, const StepContext& context) {
+    TileBuffers& buffers = context.buffers;
+    const Box slab = slabs[g].At(step);
     const int64_t count = ElementCount(slab.shape);
     std::byte* buffer = buffers.slab.Get((count * widths[g]) + (kLine * std::ssize(groups[g])));
     std::vector<std::span<const std::byte>> runs;
@@ -53,9 +54,9 @@ void Scan(std::span<const Readings> groups, IntegrityCheck& integrity, const Job
       buffer += CeilDiv(std::ssize(runs.back()), kLine) * kLine;
     }
     visit(g, runs);
-    job.AddProgress(count * widths[g]);
+    return count * widths[g];
   };
-  job.ParallelFor(tasks.count(), run, PrefetchExtents(extents_of, true));
+  RunWork(work, job);
   integrity.Finish(job);
 }
 

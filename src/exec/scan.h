@@ -22,8 +22,8 @@ using Readings = std::vector<Reading>;
 using ScanVisitor =
     std::function<void(size_t group, std::span<const std::span<const std::byte>> runs)>;
 
-// Streams every element past `visit`, within the job's budget. The audit must expect the tensors;
-// it is finished here.
+// Streams every element past `visit`, within the job's budget. The tensors are added to
+// `integrity`, which is then finished.
 void Scan(std::span<const Readings> groups, IntegrityCheck& integrity, const JobOptions& options,
           const ScanVisitor& visit);
 

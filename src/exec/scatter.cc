@@ -88,7 +88,7 @@ void Scatter(const Producers& producers, const std::vector<std::vector<Share>>& 
   std::vector<size_t> all;
   std::vector<size_t> first_output = {0};
   for (const auto& producer : producers) {
-    producer->Announce(integrity);
+    integrity.Expect(producer->input());
     all.push_back(all.size());
     first_output.push_back(first_output.back() + producer->specs().size());
   }

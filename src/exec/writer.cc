@@ -5,9 +5,8 @@
 
 #include "base/crc.h"
 #include "base/fail.h"
-#include "exec/prefetch.h"
 #include "exec/reader.h"
-#include "exec/task_ranges.h"
+#include "exec/task_loop.h"
 #include "kernels/cast.h"
 #include "plan/tiling.h"
 
@@ -24,20 +23,18 @@ class TensorProducer final : public Producer {
              ElementCount(tensor_.shape) * ElementSize(dtype_), group_}};
   }
 
-  void Announce(IntegrityCheck& integrity) const override { integrity.Expect(tensor_); }
+  const views::LogicalTensor& input() const override { return tensor_; }
 
   int64_t Divide(int64_t budget) override {
     slabs_.emplace(tensor_.shape, plan::GoodSlabBytes(tensor_, budget) / ElementSize(dtype_));
     return slabs_->count();
   }
 
-  plan::Extents ExtentsOf(int64_t task) const override {
-    return plan::ExtentsOf(tensor_, slabs_->At(task));
-  }
+  Box BoxOf(int64_t step) const override { return slabs_->At(step); }
 
-  void Produce(int64_t task, TileBuffers& buffers, IntegrityCheck& integrity,
+  void Produce(int64_t step, TileBuffers& buffers, IntegrityCheck& integrity,
                const Emit& emit) override {
-    const Box slab = slabs_->At(task);
+    const Box slab = BoxOf(step);
     std::byte* const buffer = buffers.slab.Get(ElementCount(slab.shape) * ElementSize(dtype_));
     const auto bytes = ReadBox(tensor_, slab, dtype_, buffer, buffers, integrity);
     // Decoding has no cast of its own that would count these.
@@ -70,7 +67,7 @@ class LayoutWriter {
       for (const auto& slot : file.slots) {
         const Output& output = outputs_[slot.tensor];
         tensor_bytes_ += output.size;
-        if (!announced[output.producer]) producers[output.producer]->Announce(integrity_);
+        if (!announced[output.producer]) integrity_.Expect(producers[output.producer]->input());
         announced[output.producer] = true;
       }
     }
@@ -148,18 +145,20 @@ void RunProducers(
     const Producers& producers, std::span<const size_t> chosen, int64_t budget, Job& job,
     IntegrityCheck& integrity,
     const std::function<void(size_t, size_t, int64_t, std::span<const std::byte>)>& emit) {
-  TaskRanges tasks;
-  for (const size_t p : chosen) tasks.AddOwner(producers[p]->Divide(budget));
-  const auto extents_of = [&](int64_t task) {
-    const auto [turn, own_task] = tasks.Locate(task);
-    return producers[chosen[turn]]->ExtentsOf(own_task);
+  Work work;
+  for (const size_t p : chosen) {
+    work.items.push_back({producers[p]->Divide(budget), producers[p]->input().size_bytes()});
+  }
+  work.add_extents = [&](size_t i, int64_t step, plan::Extents& extents) {
+    const Producer& producer = *producers[chosen[i]];
+    plan::AddExtents(extents, producer.input(), producer.BoxOf(step));
   };
-  const auto run = [&](int64_t task, TileBuffers& buffers) {
-    const auto [turn, own_task] = tasks.Locate(task);
-    const size_t p = chosen[turn];
-    producers[p]->Produce(own_task, buffers, integrity, std::bind_front(std::cref(emit), p));
+  work.run = [&](size_t i, int64_t step, const StepContext& context) {
+    const size_t p = chosen[i];
+    producers[p]->Produce(step, context.buffers, integrity, std::bind_front(std::cref(emit), p));
+    return int64_t{0};
   };
-  job.ParallelFor(tasks.count(), run, PrefetchExtents(extents_of, true));
+  RunWork(work, job);
 }
 
 void WriteLayout(const Layout& layout, const Producers& producers, io::Output& output,

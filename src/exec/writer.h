@@ -9,12 +9,11 @@
 #include "exec/integrity_check.h"
 #include "exec/job.h"
 #include "io/store.h"
-#include "plan/extents.h"
 #include "views/logical.h"
 
 namespace tensorhaul::exec {
 
-// Makes the bytes of one or more output tensors, in tasks that any thread may run in any order.
+// Makes the bytes of one or more output tensors, in steps that any thread may run in any order.
 class Producer {
  public:
   // Hands over bytes of output number `output`, at a byte offset within that tensor.
@@ -23,14 +22,14 @@ class Producer {
   virtual ~Producer() = default;
 
   virtual std::vector<TensorSpec> specs() const = 0;
-  // Tells the audit what will be read. Called once, before any file is made.
-  virtual void Announce(IntegrityCheck& integrity) const = 0;
-  // Returns the number of tasks, none of which may hold more than `budget` bytes.
+  // The tensor that it reads, all of it.
+  virtual const views::LogicalTensor& input() const = 0;
+  // Returns the number of steps, none of which may hold more than `budget` bytes.
   virtual int64_t Divide(int64_t budget) = 0;
-  // What a task will read, so that it can be fetched ahead.
-  virtual plan::Extents ExtentsOf(int64_t task) const = 0;
-  // The tasks together emit each byte of each output once.
-  virtual void Produce(int64_t task, TileBuffers& buffers, IntegrityCheck& integrity,
+  // The part of the input that a step reads.
+  virtual Box BoxOf(int64_t step) const = 0;
+  // The steps together emit each byte of each output once.
+  virtual void Produce(int64_t step, TileBuffers& buffers, IntegrityCheck& integrity,
                        const Emit& emit) = 0;
 };
 
@@ -43,7 +42,7 @@ std::unique_ptr<Producer> ProduceTensor(views::LogicalTensor tensor, DType dtype
 // All outputs of all producers, in order: what a layout's slots index.
 std::vector<TensorSpec> SpecsOf(const Producers& producers);
 
-// Runs the chosen producers' tasks, in that order, each within `budget` bytes. `emit` is told the
+// Runs the chosen producers' steps, in that order, each within `budget` bytes. `emit` is told the
 // producer's position too.
 void RunProducers(
     const Producers& producers, std::span<const size_t> chosen, int64_t budget, Job& job,

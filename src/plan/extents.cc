@@ -62,19 +62,15 @@ void AddQuantized(Extents& extents, const Copy& copy, const Box& tile) {
 
 }  // namespace
 
-void AddExtents(Extents& extents, const Copy& copy, int64_t first, int64_t end) {
-  for (int64_t i = first; i < end; ++i) {
-    (copy.quantized != nullptr ? AddQuantized : AddStored)(extents, copy, copy.Tile(i));
-  }
+void AddExtents(Extents& extents, const Copy& copy, int64_t tile) {
+  (copy.quantized != nullptr ? AddQuantized : AddStored)(extents, copy, copy.Tile(tile));
 }
 
-Extents ExtentsOf(const views::LogicalTensor& tensor, const Box& box) {
-  Extents extents;
-  if (ElementCount(box.shape) < kFewElements) return extents;
+void AddExtents(Extents& extents, const views::LogicalTensor& tensor, const Box& box) {
+  if (ElementCount(box.shape) < kFewElements) return;
   for (const Copy& copy : PlanWithoutDestination(tensor, box)) {
-    AddExtents(extents, copy, 0, copy.TileCount());
+    for (int64_t i = 0, count = copy.TileCount(); i < count; ++i) AddExtents(extents, copy, i);
   }
-  return extents;
 }
 
 }  // namespace tensorhaul::plan

@@ -15,11 +15,11 @@ struct Extent {
 };
 using Extents = std::vector<Extent>;
 
-// Appends where tiles [first, end) of a block lie, merging neighbours. It is an estimate for
-// reading ahead: it leaves out scales, and values that lie far apart.
-void AddExtents(Extents& extents, const Copy& copy, int64_t first, int64_t end);
+// Appends where a tile of a copy lies, merging neighbours. It is an estimate for reading ahead: it
+// leaves out scales, and values that lie far apart.
+void AddExtents(Extents& extents, const Copy& copy, int64_t tile);
 
 // The same estimate for a box of a tensor.
-Extents ExtentsOf(const views::LogicalTensor& tensor, const Box& box);
+void AddExtents(Extents& extents, const views::LogicalTensor& tensor, const Box& box);
 
 }  // namespace tensorhaul::plan

@@ -25,7 +25,12 @@ struct Wanted {
   std::byte* destination;
   DType destination_dtype;
   const std::string* name;
+  const std::function<void()>* poll = nullptr;
+  // If set, nothing is planned, and this gets the chunks that planning would have to locate.
+  std::vector<const Chunk*>* unlocated = nullptr;
 };
+
+bool IsUnlocated(const Chunk& chunk) { return chunk.locator && !chunk.locator->is_done(); }
 
 // Adds an index to a run if it continues it, so that an interleaved shard is read in one pass.
 bool Extend(Run& run, int64_t index) {
@@ -59,7 +64,7 @@ Runs Clip(const Runs& runs, const Progression& kept, const Progression& renumber
   return clipped;
 }
 
-// Calls `finish` with a block for each choice of one run per dimension.
+// Calls `finish` with a copy for each choice of one run per dimension.
 template <typename Finish>
 void ForEachCopy(const std::vector<Runs>& runs, const Wanted& wanted, const Finish& finish) {
   const size_t rank = runs.size();
@@ -68,6 +73,7 @@ void ForEachCopy(const std::vector<Runs>& runs, const Wanted& wanted, const Fini
   if (ElementCount(counts) == 0) return;
   Dims choice(rank, 0);
   do {
+    if (wanted.poll != nullptr) (*wanted.poll)();
     Copy copy{.name = wanted.name,
               .shape = Dims(rank),
               .strides = Dims(rank),
@@ -94,6 +100,10 @@ void AddChunk(Plan& plan, const Chunk& listed, DType dtype, const Wanted& wanted
     const int64_t size = listed.box.shape[d];
     runs[d] = Clip(wanted.runs[d], {listed.box.origin[d], size}, {0, size});
     if (runs[d].empty()) return;
+  }
+  if (wanted.unlocated != nullptr) {
+    if (IsUnlocated(listed)) wanted.unlocated->push_back(&listed);
+    return;
   }
   ForEachCopy(runs, wanted, [&](Copy copy) {
     const Chunk& chunk = listed.Located();
@@ -124,7 +134,10 @@ Box Bounds(const std::vector<Runs>& runs) {
 }
 
 void AddLeaf(Plan& plan, const views::Leaf& leaf, const Wanted& wanted) {
-  if (leaf.quantized) {
+  if (leaf.quantized && wanted.unlocated != nullptr) {
+    for (const StoredTensor* input : leaf.quantized->inputs())
+      AddUnlocated(*wanted.unlocated, *input);
+  } else if (leaf.quantized) {
     ForEachCopy(wanted.runs, wanted, [&](Copy copy) {
       copy.quantized = leaf.quantized.get();
       TileQuantized(copy);
@@ -181,6 +194,14 @@ void AddPart(Plan& plan, const views::Part& part, const std::vector<Runs>& runs,
   if (MapToLeaf(part, runs, strides, wanted)) AddLeaf(plan, part.leaf, wanted);
 }
 
+void AddParts(Plan& plan, const views::LogicalTensor& tensor, const Selection& selection,
+              const Dims& strides, const Wanted& base) {
+  std::vector<Runs> runs;
+  runs.reserve(selection.size());
+  for (const auto& intervals : selection) runs.push_back(ToRuns(intervals));
+  for (const views::Part& part : tensor.parts) AddPart(plan, part, runs, strides, base);
+}
+
 // Parts and chunks never overlap, so the right count means that each element is written once.
 void CheckCovered(const Plan& plan, size_t first, const Dims& shape, const std::string& name) {
   int64_t covered = 0;
@@ -216,7 +237,7 @@ Selection SelectBox(const Box& box) {
 }
 
 void AddRead(Plan& plan, const views::LogicalTensor& tensor, const Selection& selection,
-             const TensorView& destination) {
+             const TensorView& destination, const std::function<void()>& poll) {
   for (const StoredPtr& stored : tensor.stored) {
     if (!stored->unreadable.empty()) {
       Fail(ErrorKind::kUnsupported, "", "tensor {} cannot be read: {}", Quoted(stored->name),
@@ -224,16 +245,34 @@ void AddRead(Plan& plan, const views::LogicalTensor& tensor, const Selection& se
     }
   }
   if (ElementCount(destination.shape) == 0) return;
-  std::vector<Runs> runs;
-  runs.reserve(selection.size());
-  for (const auto& intervals : selection) runs.push_back(ToRuns(intervals));
   const Dims strides =
       destination.strides.empty() ? RowMajorStrides(destination.shape) : destination.strides;
-  const Wanted base{
-      {}, {}, static_cast<std::byte*>(destination.data), destination.dtype, &tensor.name};
+  const Wanted base{{},
+                    {},
+                    static_cast<std::byte*>(destination.data),
+                    destination.dtype,
+                    &tensor.name,
+                    poll ? &poll : nullptr};
   const size_t first = plan.size();
-  for (const views::Part& part : tensor.parts) AddPart(plan, part, runs, strides, base);
+  AddParts(plan, tensor, selection, strides, base);
   CheckCovered(plan, first, destination.shape, tensor.name);
+}
+
+void AddUnlocated(std::vector<const Chunk*>& chunks, const StoredTensor& tensor) {
+  for (const Chunk& chunk : tensor.chunks) {
+    if (IsUnlocated(chunk)) chunks.push_back(&chunk);
+  }
+}
+
+void AddUnlocated(std::vector<const Chunk*>& chunks, const views::LogicalTensor& tensor,
+                  const Selection& selection) {
+  const auto may_be_deferred = [](const StoredPtr& stored) {
+    return stored->chunks.size() > 1 || std::ranges::any_of(stored->chunks, IsUnlocated);
+  };
+  if (std::ranges::none_of(tensor.stored, may_be_deferred)) return;
+  Plan unused;
+  AddParts(unused, tensor, selection, Dims(selection.size(), 0),
+           {{}, {}, nullptr, tensor.dtype, &tensor.name, nullptr, &chunks});
 }
 
 Plan PlanStoredBox(const StoredTensor& tensor, const Box& box, DType dtype, void* out) {

@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <functional>
 #include <vector>
 
 #include "tensorhaul/sharding.h"
@@ -24,7 +25,7 @@ struct Copy {
   // A tile's dimensions from this one on are fetched by one read, small gaps included.
   size_t read_axis = 0;
 
-  // For a quantized weight: dimensions are those of its description.
+  // For a quantized weight: dimensions are those of its encoding.
   const quant::Encoding* quantized = nullptr;
   Dims origin{};
 
@@ -41,20 +42,26 @@ struct Copy {
 
 using Plan = std::vector<Copy>;
 
-// Appends the blocks that fill `destination` with `selection` of `tensor`, and checks that they add
-// up to it. The request must be valid: see CheckRequest.
+// Appends the copies that fill `destination` with `selection` of `tensor`, and checks that they add
+// up to it. The request must be valid: see CheckRequest. `poll` is called for each copy, and may
+// throw to stop.
 void AddRead(Plan& plan, const views::LogicalTensor& tensor, const Selection& selection,
-             const TensorView& destination);
+             const TensorView& destination, const std::function<void()>& poll = {});
 
-// The blocks that copy a box of a stored tensor into row-major memory.
+// These append the deferred chunks that a read touches, and that have not been located yet.
+void AddUnlocated(std::vector<const Chunk*>& chunks, const StoredTensor& tensor);
+void AddUnlocated(std::vector<const Chunk*>& chunks, const views::LogicalTensor& tensor,
+                  const Selection& selection);
+
+// The copies that copy a box of a stored tensor into row-major memory.
 Plan PlanStoredBox(const StoredTensor& tensor, const Box& box, DType dtype, void* out);
 
-// The blocks of a box, to be counted or located but not run.
+// The copies of a box, to be counted or located but not run.
 Plan PlanWithoutDestination(const views::LogicalTensor& tensor, const Box& box);
 
 Selection SelectBox(const Box& box);
 
-// Orders the blocks by file and offset.
+// Orders the copies by file and offset.
 void SortByPosition(Plan& plan);
 
 }  // namespace tensorhaul::plan

@@ -176,9 +176,10 @@ StoredPtr Transposed(const StoredPtr& tensor) {
   auto turned = std::make_shared<StoredTensor>(*tensor);
   swap(turned->shape);
   for (Chunk& chunk : turned->chunks) {
-    chunk = chunk.locator ? Chunk::Deferred(turn(chunk).box, chunk.source,
-                                            [turn, chunk] { return turn(chunk.Located()); })
-                          : turn(chunk);
+    chunk = chunk.locator
+                ? Chunk::Deferred(turn(chunk).box, chunk.source, chunk.locator->position(),
+                                  [turn, chunk] { return turn(chunk.Located()); })
+                : turn(chunk);
   }
   return turned;
 }

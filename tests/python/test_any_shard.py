@@ -6,10 +6,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import tensorhaul
-from support import assert_same_bits, random_bits
+from support import assert_same_bits, bytes_read, random_bits
 from support.quantized import CASES, Case
 from support.schemes import SCHEME_CASES
-from tensorhaul import Replicate, Shard, Sharding, StridedShard
+from tensorhaul import Replicate, Shard, Sharding, StridedShard, _core
 
 DTYPES = [torch.bfloat16, torch.float16, torch.float32]
 
@@ -37,6 +37,22 @@ def stored(request, tmp_path_factory):
     checkpoint = tensorhaul.open(case.write(tmp_path_factory.mktemp("case")))
     assert list(checkpoint) == [case.name]
     return checkpoint[case.name], case.values
+
+
+@pytest.fixture(scope="module", params=["small", "large"], autouse=True)
+def method(request):
+    """Large jobs use threads, mapped files and stores that bypass the cache."""
+    _core.treat_all_jobs_as_large(request.param == "large")
+    yield request.param
+    _core.treat_all_jobs_as_large(False)
+
+
+def test_only_large_jobs_map_their_files(method, tmp_path):
+    case = plain((45, 5000), torch.float16)
+    lazy = tensorhaul.open(case.write(tmp_path))[case.name]
+    before = bytes_read()
+    lazy.read(torch.float32)
+    assert (bytes_read() - before < 45 * 5000) == (method == "large")
 
 
 @st.composite

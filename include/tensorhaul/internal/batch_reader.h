@@ -43,7 +43,8 @@ class BatchReader {
 
   // Checks the requests, and divides them into batches of at most `batch_bytes` (16 or more).
   // Requests are equal if their tensors' names, shapes, dtypes and selections are.
-  BatchReader(std::span<const BatchRequest> requests, int64_t batch_bytes);
+  BatchReader(std::span<const BatchRequest> requests, int64_t batch_bytes,
+              const JobOptions& job = {});
   BatchReader(BatchReader&&) noexcept;
   BatchReader& operator=(BatchReader&&) noexcept;
   ~BatchReader();

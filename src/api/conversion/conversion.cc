@@ -9,6 +9,7 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "catalog/value_tree.h"
+#include "exec/locate.h"
 #include "formats/hf_folder/index.h"
 #include "formats/hf_folder/writer.h"
 #include "model/experts.h"
@@ -343,6 +344,9 @@ void Conversion::AddSideFiles(OutputSpec& output) {
 }
 
 OutputSpec Conversion::MakeOutputSpec() {
+  exec::ChunkFinder chunks;
+  for (const LogicalTensor& tensor : tensors_) chunks.Add(tensor);
+  chunks.Locate(options_.job);
   const Format format = target_.format();
   const bool with_config = target_.is_folder();
   OutputSpec output{.stem = source_.catalog.stem, .max_shard_size = options_.max_shard_size};

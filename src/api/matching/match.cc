@@ -96,7 +96,8 @@ class Matcher::State {
         kept = views::Selected(std::move(kept), *held);
         dropped = views::Selected(std::move(dropped), *held);
       }
-      if (api::SameValues(kept, dropped, parameters[filler].dtype, source()->verify, job)) continue;
+      if (api::SameValues(kept, dropped, parameters[filler].dtype, source()->options.verify, job))
+        continue;
       if (parameters[rival].separable) {
         best.to_read.push_back(rival);
         match.separated.push_back(parameters[rival].name);

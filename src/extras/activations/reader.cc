@@ -3,10 +3,10 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <cstring>
 #include <future>
 
 #include "base/fail.h"
+#include "exec/task_loop.h"
 #include "formats/torch/reader.h"
 #include "tensorhaul/activations.h"
 #include "tensorhaul/value.h"
@@ -14,7 +14,7 @@
 namespace tensorhaul {
 namespace {
 
-constexpr int64_t kTaskBytes = int64_t{4} << 20;
+constexpr int64_t kMostRunBytes = int64_t{4} << 20;
 
 bool TakesEachOnce(const std::vector<int64_t>& indices, int64_t rows) {
   if (std::ssize(indices) != rows) return false;
@@ -87,7 +87,7 @@ class ActivationBatches::Pass {
   }
 
   std::vector<Run> Runs(int64_t first, int64_t count, int64_t row_bytes) const {
-    const int64_t longest = kTaskBytes / row_bytes;
+    const int64_t longest = kMostRunBytes / row_bytes;
     std::vector<Run> runs;
     for (int64_t i = 0; i < count; ++i) {
       const int64_t row = options_.indices ? (*options_.indices)[first + i] : first + i;
@@ -108,15 +108,18 @@ class ActivationBatches::Pass {
     const int64_t row_bytes = batch.size_bytes() / count;
     if (row_bytes == 0) return batch;
     const std::vector<Run> runs = Runs(first, count, row_bytes);
-    exec::Job job({.threads = options_.threads}, batch.size_bytes());
-    job.ParallelFor(std::ssize(runs), [&](int64_t i, exec::TileBuffers& buffers) {
+    exec::Work work;
+    for (const Run& run : runs) work.items.push_back({1, run.count * row_bytes});
+    work.run = [&](size_t i, int64_t, const exec::StepContext& context) {
       Box box = Box::Whole(tensor.shape);
       box.origin[0] = runs[i].row;
       box.shape[0] = runs[i].count;
       std::byte* const out = static_cast<std::byte*>(batch.data()) + (runs[i].place * row_bytes);
-      const auto bytes = exec::ReadBox(tensor, box, tensor.dtype, out, buffers, integrity_);
-      if (bytes.data() != out) std::memcpy(out, bytes.data(), bytes.size());
-    });
+      exec::CopyBox(tensor, box, tensor.dtype, out, context.buffers, integrity_);
+      return runs[i].count * row_bytes;
+    };
+    exec::Job job({.threads = options_.threads}, batch.size_bytes());
+    exec::RunWork(work, job);
     file_->source->CheckUnchanged();
     if (first + count == rows_) integrity_.Finish(job);
     return batch;

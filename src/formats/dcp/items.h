@@ -36,11 +36,15 @@ class ItemReader {
     Origins origins;
   };
 
+  // The item's bytes, with its first and last ones in memory.
+  io::Extent WithHeaders(const io::Extent& item);
   StoredTensor FromImage(const Item& item, const std::string& name, const Dims& origin);
 
   std::shared_ptr<zip::Inflater> inflater_ = std::make_shared<zip::Inflater>();
   std::mutex mutex_;
   std::map<std::pair<const io::Source*, int64_t>, Image> images_;
+  // What came with the end of an item, and is the start of the next one.
+  std::map<std::pair<const io::Source*, int64_t>, std::string> heads_;
 };
 
 }  // namespace tensorhaul::formats::dcp

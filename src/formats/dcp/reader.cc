@@ -212,7 +212,7 @@ class Assembler {
       const Item item = ItemAt(metadata, entry.name, *origin);
       const Box box{std::move(*origin), std::move(*shape)};
       tensor.chunks.push_back(
-          Chunk::Deferred(box, item.bytes.source,
+          Chunk::Deferred(box, item.bytes.source, item.bytes.offset,
                           [items = items_, item, name = entry.name, dtype = tensor.dtype, box] {
                             return items->Locate(item, name, dtype, box);
                           }));

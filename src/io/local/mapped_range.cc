@@ -10,6 +10,7 @@
 
 #include "base/dims.h"
 #include "base/memory.h"
+#include "base/thresholds.h"
 #include "io/local/page_cache.h"
 #include "io/local/syscalls.h"
 
@@ -75,13 +76,14 @@ bool LeasedRange::Map(int64_t offset, int64_t length) {
     return mapping_.subspan(from, std::min(to, lead + length) - from);
   };
   const int64_t middle = (lead + (length / 2)) / kSample * kSample;
-  return IsInHugePage(pages(middle, middle + kSample)) && Populate(pages(lead, lead + length));
+  return (CurrentThresholds().maps_small_pages || IsInHugePage(pages(middle, middle + kSample))) &&
+         Populate(pages(lead, lead + length));
 }
 
 }  // namespace
 
 std::unique_ptr<MappedRange> MapUnderLease(int fd, int64_t offset, int64_t length) {
-  if (!HasHugePages(fd)) return nullptr;
+  if (!CurrentThresholds().maps_small_pages && !HasHugePages(fd)) return nullptr;
   auto range = std::make_unique<LeasedRange>();
   return range->Lease(fd) && range->Map(offset, length) ? std::move(range) : nullptr;
 }

@@ -1,0 +1,35 @@
+#include "exec/locate.h"
+
+#include <algorithm>
+#include <tuple>
+
+#include "exec/task_loop.h"
+#include "plan/read_plan.h"
+
+namespace tensorhaul::exec {
+
+void ChunkFinder::Add(const StoredTensor& tensor) { plan::AddUnlocated(chunks_, tensor); }
+
+void ChunkFinder::Add(const views::LogicalTensor& tensor, const Selection& selection) {
+  plan::AddUnlocated(chunks_, tensor, selection);
+}
+
+void ChunkFinder::Locate(const JobOptions& options) {
+  // Reading and parsing a header takes about as long as copying this much.
+  constexpr int64_t kHeaderCost = int64_t{32} << 10;
+  if (chunks_.empty()) return;
+  std::ranges::sort(chunks_, {}, [](const Chunk* chunk) {
+    return std::tuple(chunk->source.get(), chunk->locator->position(), chunk->locator.get());
+  });
+  chunks_.erase(std::ranges::unique(chunks_, {}, &Chunk::locator).begin(), chunks_.end());
+  const int64_t count = std::ssize(chunks_);
+  Work work{.items = {{count, count * kHeaderCost}}};
+  work.run = [&](size_t, int64_t i, const StepContext&) {
+    chunks_[i]->locator->Prepare();
+    return int64_t{0};
+  };
+  Job job(options, 0, count * kHeaderCost);
+  RunWork(work, job);
+}
+
+}  // namespace tensorhaul::exec
