@@ -1,5 +1,5 @@
-// The other end is python/tensorhaul/__main__.py. A word is sent as its bytes and a zero, and the
-// answer is one such word for each rank.
+// The other end is python/tensorhaul/__main__.py. A message is sent as its bytes and a zero, and
+// the answer is one such message for each rank.
 #include "team.h"
 
 #include <sys/prctl.h>
@@ -14,16 +14,16 @@
 namespace tensorhaul::cli {
 namespace {
 
-// Gives fewer words than ranks if the relay has gone.
-std::vector<std::string> Exchange(int socket, int ranks, const std::string& word) {
-  for (size_t sent = 0; sent <= word.size();) {
-    const ssize_t count = write(socket, word.c_str() + sent, word.size() + 1 - sent);
+// Gives fewer messages than ranks if the relay has gone.
+std::vector<std::string> Exchange(int socket, int ranks, const std::string& message) {
+  for (size_t sent = 0; sent <= message.size();) {
+    const ssize_t count = write(socket, message.c_str() + sent, message.size() + 1 - sent);
     if (count < 0 && errno != EINTR) return {};
     if (count > 0) sent += count;
   }
-  std::vector<std::string> words;
+  std::vector<std::string> messages;
   std::string next;
-  while (std::ssize(words) < ranks) {
+  while (std::ssize(messages) < ranks) {
     char byte = 0;
     const ssize_t count = read(socket, &byte, 1);
     if (count < 0 && errno == EINTR) continue;
@@ -31,10 +31,10 @@ std::vector<std::string> Exchange(int socket, int ranks, const std::string& word
     if (byte != 0) {
       next += byte;
     } else {
-      words.push_back(std::exchange(next, {}));
+      messages.push_back(std::exchange(next, {}));
     }
   }
-  return words;
+  return messages;
 }
 
 }  // namespace
@@ -47,8 +47,8 @@ std::optional<Team> InheritedTeam() {
   if (!(fields >> team.rank >> team.size >> socket)) return std::nullopt;
   // Stops the job, and so removes what it wrote, if the relay is killed.
   prctl(PR_SET_PDEATHSIG, SIGHUP);
-  team.all_gather = [socket, ranks = team.size](const std::string& word) {
-    return Exchange(socket, ranks, word);
+  team.all_gather = [socket, ranks = team.size](const std::string& message) {
+    return Exchange(socket, ranks, message);
   };
   return team;
 }

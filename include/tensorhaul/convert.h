@@ -9,18 +9,10 @@
 
 #include "tensorhaul/checkpoint.h"
 #include "tensorhaul/export.h"
+#include "tensorhaul/format.h"
 #include "tensorhaul/job.h"
 
 namespace tensorhaul {
-
-enum class Format {
-  kSafetensors,  // One file if the name ends in ".safetensors", else a Hugging Face folder.
-  kTorch,        // A torch.save file.
-  kDcp,          // A folder of torch.distributed.checkpoint.
-};
-
-// "safetensors", "torch" or "dcp", in any case.
-TENSORHAUL_API Format ParseFormat(std::string_view name);
 
 // How a mixture of experts is stored.
 enum class ExpertLayout {
@@ -35,9 +27,9 @@ TENSORHAUL_API ExpertLayout ParseExpertLayout(std::string_view name);
 struct Team {
   int rank = 0;
   int size = 1;
-  // Gives each rank's word, in order, once all have called it. If one has failed or died, it must
-  // throw or give fewer. A word holds no zero byte.
-  std::function<std::vector<std::string>(const std::string& word)> all_gather{};
+  // Gives each rank's message, in order, once all have called it. If one has failed or died, it
+  // must throw or give fewer. A message holds no zero byte.
+  std::function<std::vector<std::string>(const std::string& message)> all_gather{};
 };
 
 enum class Quantization {

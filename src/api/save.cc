@@ -3,7 +3,7 @@
 #include <unordered_map>
 
 #include "api/conversion/exported_model.h"
-#include "api/output/destination.h"
+#include "api/output/pipeline.h"
 #include "base/fail.h"
 #include "catalog/value_tree.h"
 #include "formats/torch/reader.h"
@@ -14,14 +14,15 @@ namespace tensorhaul {
 Format FormatToSave(const std::filesystem::path& destination, const SaveOptions& options) {
   if (options.format) return *options.format;
   const io::Location path = io::Locate(destination);
+  const formats::Writer& named = formats::ChooseWriter(path, {});
   // What was loaded from "last.ckpt" can be saved there again.
-  if (path.IsFile() && !api::IsSafetensorsFileName(path)) {
+  if (named.kind == io::Output::Kind::kFolder && path.IsFile()) {
     const io::SourcePtr file = path.Open();
     if (formats::torch::Sniff(file->ReadString(0, std::min<int64_t>(file->size(), 4)))) {
       return Format::kTorch;
     }
   }
-  return api::FormatByName(path);
+  return named.format;
 }
 
 WriteResult Save(std::span<const NamedTensor> tensors, const std::filesystem::path& destination,
@@ -44,8 +45,10 @@ WriteResult Save(const Value& tree, std::span<const NamedTensor> tensors,
       Fail(ErrorKind::kInvalidArgument, path, "two tensors would be named {}", Quoted(tensor.name));
     }
   }
-  api::OutputSpec output{
-      .metadata = options.metadata, .tree = tree, .max_shard_size = options.max_shard_size};
+  api::OutputSpec output;
+  output.metadata = options.metadata;
+  output.tree = tree;
+  output.max_shard_size = options.max_shard_size;
   UniqueNames names;
   std::vector<std::string> unused;
   std::vector<views::LogicalTensor> listed;
@@ -76,7 +79,8 @@ WriteResult Save(const Value& tree, std::span<const NamedTensor> tensors,
     }
     api::ExportedModel(target, {}, {}, output.stem).Check(listed, {}, warnings);
   }
-  WriteResult result = target.Write(std::move(output), false, options.job);
+  WriteResult result =
+      api::WriteOutput(target, api::PlanOutput(target, std::move(output)), false, options.job);
   result.warnings.insert(result.warnings.begin(), warnings.begin(), warnings.end());
   return result;
 }

@@ -5,9 +5,9 @@
 #include <algorithm>
 
 #include "api/conversion/conversion.h"
+#include "api/output/pipeline.h"
 #include "base/fail.h"
 #include "base/text.h"
-#include "exec/scatter.h"
 #include "formats/safetensors/writer.h"
 #include "formats/safetensors_per_rank/shard_metadata.h"
 #include "views/arrange.h"
@@ -72,11 +72,9 @@ int64_t MostOpenFiles() {
 
 class Sharder {
  public:
-  Sharder(const api::Conversion& conversion, api::OutputSpec& output, const ShardPlan& plan)
-      : source_(conversion.source()),
-        output_(output),
-        plan_(plan),
-        specs_(exec::SpecsOf(output.tensors)) {
+  Sharder(const api::Conversion& conversion, std::span<const TensorSpec> specs,
+          std::map<std::string, std::string> metadata, const ShardPlan& plan)
+      : metadata_(std::move(metadata)), plan_(plan), specs_(specs) {
     for (auto first = specs_.begin(); first != specs_.end();) {
       const auto end = std::find_if(first, specs_.end(),
                                     [&](const TensorSpec& s) { return s.group != first->group; });
@@ -88,60 +86,35 @@ class Sharder {
     AssignRules(units_, plan);
   }
 
-  // Lays out each rank's file, and so finds what cannot be cut. Returns their total size.
-  int64_t Check(int64_t ranks) const {
-    int64_t bytes = 0;
+  // Throws if a tensor cannot be cut so.
+  FileLayout LayOut(int64_t rank) const {
     std::vector<Selection> selections;
-    for (int64_t rank = 0; rank < ranks; ++rank) bytes += LayOut(rank, selections).size;
-    return bytes;
-  }
-
-  void Write(int64_t first, int64_t end, io::Output& folder, const JobOptions& job) const {
-    std::vector<std::unique_ptr<io::OutputFile>> files;
-    std::vector<std::vector<exec::Share>> shares(specs_.size());
-    std::vector<Selection> selections;
-    for (int64_t rank = first; rank < end; ++rank) {
-      const FileLayout layout = LayOut(rank, selections);
-      io::OutputFile& file = *files.emplace_back(
-          folder.Create(formats::safetensors_per_rank::FileName(rank, ElementCount(plan_.mesh))));
-      file.Reserve(layout.size);
-      for (const Framing& framing : layout.framing({})) {
-        file.WriteAt(framing.offset, io::AsBytes(framing.bytes));
-      }
-      for (const auto& [output, offset] : layout.slots) {
-        std::vector<exec::Share>& known = shares[output];
-        auto share = std::ranges::find(known, selections[output], &exec::Share::selection);
-        if (share == known.end()) share = known.insert(share, {std::move(selections[output])});
-        share->places.emplace_back(&file, offset);
-      }
-    }
-    exec::Scatter(output_.tensors, shares, source_.verify, job);
-    for (const auto& file : files) file->Finish();
-  }
-
- private:
-  FileLayout LayOut(int64_t rank, std::vector<Selection>& selections) const {
-    selections.clear();
     for (const Unit& unit : units_) {
       std::ranges::move(unit.Select(plan_.mesh, rank), std::back_inserter(selections));
     }
     formats::safetensors_per_rank::ShardMetadata place(plan_.mesh_names, plan_.mesh, rank);
-    std::vector<TensorSpec> own = specs_;
+    std::vector<TensorSpec> own(specs_.begin(), specs_.end());
     for (size_t i = 0; i < own.size(); ++i) {
       own[i].shape = SelectedShape(selections[i]);
-      if (own[i].shape == specs_[i].shape) continue;
+      if (own[i].shape == specs_[i].shape) {
+        selections[i].clear();
+        continue;
+      }
       own[i].size_bytes = ElementCount(own[i].shape) * ElementSize(own[i].dtype);
       place.Add(own[i].name, specs_[i].shape, selections[i]);
     }
-    std::map<std::string, std::string> metadata = output_.metadata;
+    std::map<std::string, std::string> metadata = metadata_;
     metadata[std::string(formats::safetensors_per_rank::kMetadataKey)] = place.Dump();
-    return formats::safetensors::LayOut(own, 0, own.size(), metadata, "");
+    FileLayout file = formats::safetensors::LayOut(own, 0, own.size(), metadata, "");
+    file.name = formats::safetensors_per_rank::FileName(rank, ElementCount(plan_.mesh));
+    for (FileLayout::Slot& slot : file.slots) slot.part = std::move(selections[slot.tensor]);
+    return file;
   }
 
-  const api::OpenedCheckpoint& source_;
-  api::OutputSpec& output_;
+ private:
+  std::map<std::string, std::string> metadata_;
   const ShardPlan& plan_;
-  std::vector<TensorSpec> specs_;
+  std::span<const TensorSpec> specs_;
   std::vector<Unit> units_;
 };
 
@@ -178,38 +151,34 @@ WriteResult Shard(const std::filesystem::path& source, const std::filesystem::pa
          "shard writes a folder of safetensors files, from one process");
   }
   api::OutputSpec output = conversion.MakeOutputSpec();
-  WriteResult result{.tensors = std::ssize(exec::SpecsOf(output.tensors))};
-  api::OutputSpec extras{.side_folder = output.side_folder,
-                         .side_files = std::move(output.side_files),
-                         .edited_side_files = output.edited_side_files};
-  output.side_files.clear();
-  // Only for its checks and warnings.
-  target.LayOut(output, result.warnings);
-  api::WarnOfLostIndexMetadata(output, result.warnings);
-  extras.config = output.config;
-  Layout extra_files;
-  api::AddFolderFiles(extras, extra_files);
+  const std::vector<TensorSpec> specs = exec::SpecsOf(output.tensors);
+  api::WritePlan write = api::BeginPlan(target, specs, output);
+  // The whole model's layout is made only for its checks and warnings.
+  target.writer().lay_out(output, specs, target.path(), write.result.warnings);
+  api::WarnOfLostIndexMetadata(output, write.result.warnings);
+  const exec::FilePlan side_files = exec::FilePlan::Of(output.LayOutSideFiles());
   EmbedQuantization(opened, output);
 
   std::optional<Sharder> sharder;
+  exec::Job planning(options.job, 0);
   try {
-    sharder.emplace(conversion, output, plan);
-    result.bytes = sharder->Check(ranks);
+    sharder.emplace(conversion, specs, output.metadata, plan);
+    for (int64_t rank = 0; rank < ranks; ++rank) {
+      planning.Poll();
+      write.files.sizes.push_back(sharder->LayOut(rank).size);
+    }
   } catch (const Error& error) {
     throw Error(error.kind(), opened.catalog.path, error.what());
   }
-  const auto folder = target.path().store().Begin(target.path().key(), target.kind());
-  folder->RequireSpace(result.bytes);
-  const int64_t step = MostOpenFiles();
-  JobOptions job = api::CollectingWarnings(options.job, result.warnings);
-  for (int64_t first = 0; first < ranks; first += step) {
-    sharder->Write(first, std::min(first + step, ranks), *folder, job);
-    job.warn = nullptr;  // Each pass casts the same values.
-  }
-  exec::WriteLayout(extra_files, extras.tensors, *folder, opened.verify, options.job);
-  for (const FileLayout& file : extra_files) result.bytes += file.size;
-  target.Publish(*folder, result.warnings);
-  return conversion.Complete(std::move(result));
+  std::ranges::copy(side_files.sizes, std::back_inserter(write.files.sizes));
+  write.files.lay_out = [&](size_t file) {
+    return std::cmp_less(file, ranks) ? sharder->LayOut(static_cast<int64_t>(file))
+                                      : side_files.lay_out(file - ranks);
+  };
+  write.files.files_at_once = MostOpenFiles();
+  write.producers = std::move(output.tensors);
+  return conversion.Complete(
+      api::WriteOutput(target, std::move(write), opened.verify, options.job));
 }
 
 }  // namespace tensorhaul

@@ -8,6 +8,7 @@
 
 #include "base/dims.h"
 #include "tensorhaul/dtype.h"
+#include "tensorhaul/sharding.h"
 
 namespace tensorhaul {
 
@@ -29,17 +30,19 @@ struct Framing {
 
 // One output file. Its framing and its tensors together fill it.
 struct FileLayout {
-  // Where one tensor's row-major bytes go.
+  // Where the row-major bytes of one tensor, or of a part of it, go.
   struct Slot {
     size_t tensor = 0;  // An index into the specs.
     int64_t offset = 0;
+    // Ascending intervals with a step of one. Empty for the whole tensor.
+    Selection part{};
   };
 
   std::string name;  // Relative to the output folder; empty if the output is this one file.
   int64_t size = 0;
   std::vector<Slot> slots{};  // In file order.
   bool needs_crcs = false;
-  // Called once the tensors are written, with the CRC-32 of each slot if `needs_crcs`.
+  // With `needs_crcs`, it is called once the tensors are written, with the CRC-32 of each slot.
   std::function<std::vector<Framing>(std::span<const uint32_t> crcs)> framing{};
 
   // A file that holds no tensor.

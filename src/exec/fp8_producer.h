@@ -3,7 +3,7 @@
 #include <memory>
 #include <vector>
 
-#include "exec/writer.h"
+#include "exec/producer.h"
 #include "kernels/kernels.h"
 
 namespace tensorhaul::exec {

@@ -28,6 +28,10 @@ void Overflows::Add(const std::string& tensor, DType dtype, int64_t count) {
   counts_[dtype][tensor] += count;
 }
 
+void Overflows::Forget(const std::string& tensor) {
+  for (auto& [dtype, tensors] : counts_) tensors.erase(tensor);
+}
+
 std::vector<std::string> Overflows::Warnings() const {
   std::vector<std::string> warnings;
   for (const auto& [dtype, tensors] : counts_) {

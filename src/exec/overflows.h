@@ -16,6 +16,9 @@ class Overflows {
   // Any thread may call it.
   void Add(const std::string& tensor, DType dtype, int64_t count);
 
+  // Starts a tensor's count anew. No thread may be adding.
+  void Forget(const std::string& tensor);
+
   // One for each dtype. No thread may be adding.
   std::vector<std::string> Warnings() const;
 

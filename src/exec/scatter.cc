@@ -1,6 +1,9 @@
 #include "exec/scatter.h"
 
 #include <algorithm>
+#include <unordered_set>
+
+#include "exec/task_loop.h"
 
 namespace tensorhaul::exec {
 namespace {
@@ -76,37 +79,97 @@ class Picker {
   int64_t own_offset_ = 0;
 };
 
+Dims KeyOf(const Selection& part) {
+  Dims key;
+  for (const auto& intervals : part) {
+    for (const Interval& interval : intervals)
+      key.insert(key.end(), {interval.start, interval.stop});
+    key.push_back(-1);
+  }
+  return key;
+}
+
 }  // namespace
 
-void Scatter(const Producers& producers, const std::vector<std::vector<Share>>& shares,
-             bool check_records, const JobOptions& options) {
-  const std::vector<TensorSpec> specs = SpecsOf(producers);
-  int64_t total = 0;
-  for (const TensorSpec& spec : specs) total += spec.size_bytes;
-  Job job(options, total);
-  IntegrityCheck integrity(check_records);
-  std::vector<size_t> all;
-  std::vector<size_t> first_output = {0};
-  for (const auto& producer : producers) {
-    integrity.Expect(producer->input());
-    all.push_back(all.size());
-    first_output.push_back(first_output.back() + producer->specs().size());
+Scatter::Scatter(const Producers& producers, IntegrityCheck& integrity)
+    : producers_(producers), integrity_(integrity), has_run_(producers.size()) {
+  for (size_t p = 0; p < producers.size(); ++p) {
+    plan::FailIfUnreadable(producers[p]->input());
+    first_tensor_.push_back(specs_.size());
+    std::ranges::move(producers[p]->specs(), std::back_inserter(specs_));
+    producer_of_.resize(specs_.size(), p);
   }
-  const auto emit = [&](size_t producer, size_t output, int64_t offset,
-                        std::span<const std::byte> bytes) {
-    output += first_output[producer];
-    Scratch gathered;
-    for (const Share& share : shares[output]) {
-      const auto [picked, at] =
-          Picker(specs[output], share.selection).Pick(offset, bytes, gathered);
-      if (picked.empty()) continue;
-      for (const auto& [file, start] : share.places) file->WriteAt(start + at, picked);
+}
+
+int64_t Scatter::Add(size_t tensor, Selection part, const Place& place) {
+  const TensorSpec& spec = specs_[tensor];
+  const int64_t bytes =
+      part.empty() ? spec.size_bytes : ElementCount(SelectedShape(part)) * ElementSize(spec.dtype);
+  std::map<Dims, Share>& shares = shares_[tensor];
+  if (shares.empty()) wanted_tensors_.push_back(tensor);
+  Dims key = KeyOf(part);
+  Share& share = shares.try_emplace(std::move(key), Share{std::move(part), bytes}).first->second;
+  share.places.push_back(place);
+  return bytes;
+}
+
+int64_t Scatter::Deliver(size_t tensor, int64_t offset, std::span<const std::byte> bytes) const {
+  const auto shares = shares_.find(tensor);
+  if (shares == shares_.end()) return 0;
+  int64_t written = 0;
+  Scratch gathered;
+  for (const auto& [key, share] : shares->second) {
+    const auto [picked, at] =
+        share.part.empty() ? std::pair(bytes, offset)
+                           : Picker(specs_[tensor], share.part).Pick(offset, bytes, gathered);
+    if (picked.empty()) continue;
+    for (const Place& place : share.places) {
+      if (place.crc != nullptr) place.crc->Add(picked, share.bytes - at - std::ssize(picked));
+      place.file->WriteAt(place.offset + at, picked);
+      written += std::ssize(picked);
     }
-    job.AddProgress(std::ssize(bytes));
+  }
+  return written;
+}
+
+void Scatter::Run(Job& job) {
+  const bool gathers = std::ranges::any_of(
+      shares_, [](const auto& shares) { return !shares.second.rbegin()->first.empty(); });
+  // A part that is not one run is gathered, in a buffer as large as the producer's.
+  const int64_t budget = job.slab_budget() / (gathers ? 2 : 1);
+  Work work;
+  std::vector<size_t> order;
+  std::unordered_set<size_t> seen;
+  for (const size_t tensor : wanted_tensors_) {
+    const size_t p = producer_of_[tensor];
+    if (!seen.insert(p).second) continue;
+    job.Poll();
+    const views::LogicalTensor& input = producers_[p]->input();
+    if (has_run_[p]) {
+      // The same values are about to be cast again.
+      integrity_.overflows().Forget(input.name);
+    } else {
+      integrity_.Expect(input);
+    }
+    has_run_[p] = true;
+    order.push_back(p);
+    work.items.push_back({producers_[p]->Divide(budget), input.size_bytes()});
+  }
+  work.add_extents = [&](size_t i, int64_t step, plan::Extents& extents) {
+    const Producer& producer = *producers_[order[i]];
+    plan::AddExtents(extents, producer.input(), producer.BoxOf(step));
   };
-  // The other half of the budget is for gathering.
-  RunProducers(producers, all, job.slab_budget() / 2, job, integrity, emit);
-  integrity.Finish(job);
+  work.run = [&](size_t i, int64_t step, const StepContext& context) {
+    int64_t written = 0;
+    const auto emit = [&](size_t output, int64_t offset, std::span<const std::byte> bytes) {
+      written += Deliver(first_tensor_[order[i]] + output, offset, bytes);
+    };
+    producers_[order[i]]->Produce(step, context.buffers, integrity_, emit);
+    return written;
+  };
+  RunWork(work, job);
+  wanted_tensors_.clear();
+  shares_ = {};
 }
 
 }  // namespace tensorhaul::exec

@@ -1,56 +1,32 @@
 #pragma once
 
 #include <functional>
-#include <memory>
 #include <span>
-#include <vector>
 
 #include "catalog/file_layout.h"
-#include "exec/integrity_check.h"
-#include "exec/job.h"
-#include "io/store.h"
-#include "views/logical.h"
+#include "exec/producer.h"
+#include "io/output.h"
 
 namespace tensorhaul::exec {
 
-// Makes the bytes of one or more output tensors, in steps that any thread may run in any order.
-class Producer {
- public:
-  // Hands over bytes of output number `output`, at a byte offset within that tensor.
-  using Emit = std::function<void(size_t output, int64_t offset, std::span<const std::byte>)>;
+// The files of an output.
+struct FilePlan {
+  Dims sizes{};
+  // Lays out one of them, and is called once for it. All the headers of a thousand ranks' files
+  // need not then be in memory together.
+  std::function<FileLayout(size_t file)> lay_out{};
+  // Files that hold parts of the same tensors are filled together, so that those are read once.
+  int64_t files_at_once = 1;
 
-  virtual ~Producer() = default;
-
-  virtual std::vector<TensorSpec> specs() const = 0;
-  // The tensor that it reads, all of it.
-  virtual const views::LogicalTensor& input() const = 0;
-  // Returns the number of steps, none of which may hold more than `budget` bytes.
-  virtual int64_t Divide(int64_t budget) = 0;
-  // The part of the input that a step reads.
-  virtual Box BoxOf(int64_t step) const = 0;
-  // The steps together emit each byte of each output once.
-  virtual void Produce(int64_t step, TileBuffers& buffers, IntegrityCheck& integrity,
-                       const Emit& emit) = 0;
+  static FilePlan Of(Layout layout);
 };
 
-using Producers = std::vector<std::unique_ptr<Producer>>;
+// Creates, fills and syncs the `chosen` files, and checks what it read. All that is left is to
+// publish them.
+void WriteFiles(const FilePlan& plan, std::span<const size_t> chosen, const Producers& producers,
+                io::Output& output, bool check_records, const JobOptions& options);
 
-// Produces a tensor's values as `dtype`, under its own name.
-std::unique_ptr<Producer> ProduceTensor(views::LogicalTensor tensor, DType dtype,
-                                        int64_t group = 0);
-
-// All outputs of all producers, in order: what a layout's slots index.
-std::vector<TensorSpec> SpecsOf(const Producers& producers);
-
-// Runs the chosen producers' steps, in that order, each within `budget` bytes. `emit` is told the
-// producer's position too.
-void RunProducers(
-    const Producers& producers, std::span<const size_t> chosen, int64_t budget, Job& job,
-    IntegrityCheck& integrity,
-    const std::function<void(size_t, size_t, int64_t, std::span<const std::byte>)>& emit);
-
-// Writes, syncs and audits the layout's files. All that is left is to publish them.
-void WriteLayout(const Layout& layout, const Producers& producers, io::Output& output,
-                 bool check_records, const JobOptions& options);
+// Writes a format's own bytes.
+void WriteFraming(const FileLayout& layout, std::span<const uint32_t> crcs, io::OutputFile& file);
 
 }  // namespace tensorhaul::exec

@@ -236,14 +236,18 @@ Selection SelectBox(const Box& box) {
   return selection;
 }
 
-void AddRead(Plan& plan, const views::LogicalTensor& tensor, const Selection& selection,
-             const TensorView& destination, const std::function<void()>& poll) {
+void FailIfUnreadable(const views::LogicalTensor& tensor) {
   for (const StoredPtr& stored : tensor.stored) {
     if (!stored->unreadable.empty()) {
       Fail(ErrorKind::kUnsupported, "", "tensor {} cannot be read: {}", Quoted(stored->name),
            stored->unreadable);
     }
   }
+}
+
+void AddRead(Plan& plan, const views::LogicalTensor& tensor, const Selection& selection,
+             const TensorView& destination, const std::function<void()>& poll) {
+  FailIfUnreadable(tensor);
   if (ElementCount(destination.shape) == 0) return;
   const Dims strides =
       destination.strides.empty() ? RowMajorStrides(destination.shape) : destination.strides;

@@ -42,6 +42,8 @@ struct Copy {
 
 using Plan = std::vector<Copy>;
 
+void FailIfUnreadable(const views::LogicalTensor& tensor);
+
 // Appends the copies that fill `destination` with `selection` of `tensor`, and checks that they add
 // up to it. The request must be valid: see CheckRequest. `poll` is called for each copy, and may
 // throw to stop.

@@ -349,7 +349,9 @@ OutputSpec Conversion::MakeOutputSpec() {
   chunks.Locate(options_.job);
   const Format format = target_.format();
   const bool with_config = target_.is_folder();
-  OutputSpec output{.stem = source_.catalog.stem, .max_shard_size = options_.max_shard_size};
+  OutputSpec output;
+  output.stem = source_.catalog.stem;
+  output.max_shard_size = options_.max_shard_size;
   AddConfig(output, with_config);
   const Catalog& catalog = source_.catalog;
   const bool borrowed = !options_.config_from.empty();

@@ -8,6 +8,7 @@
 #include "api/conversion/quantizer.h"
 #include "api/opened_checkpoint.h"
 #include "api/output/destination.h"
+#include "api/output/output_spec.h"
 #include "model/renaming.h"
 #include "quant/module_renaming.h"
 #include "tensorhaul/convert.h"

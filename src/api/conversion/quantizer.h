@@ -6,8 +6,9 @@
 #include <vector>
 
 #include "api/opened_checkpoint.h"
-#include "api/output/destination.h"
+#include "api/output/output_spec.h"
 #include "kernels/kernels.h"
+#include "tensorhaul/convert.h"
 #include "views/block_cuts.h"
 
 namespace tensorhaul::api {

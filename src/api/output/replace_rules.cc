@@ -79,22 +79,21 @@ Json ConfigInFolder(const io::Location& folder) {
   return ReadOrDefault([&] { return formats::hf_folder::ReadJsonFile(folder / "config.json"); });
 }
 
-void InheritFromFolder(const io::Location& folder, std::span<const TensorSpec> specs,
-                       OutputSpec& output) {
-  if (!folder.IsFolder()) return;
+Inheritance Inheritance::Of(const io::Location& folder, const std::string& own_stem,
+                            bool is_quantized) {
+  Inheritance inherited{own_stem};
+  if (!folder.IsFolder()) return inherited;
   const std::vector<std::string> entries = folder.List();
-  if (const auto old = PreferredWeights(entries)) output.stem = old->safetensors_stem();
+  if (const auto old = PreferredWeights(entries)) inherited.stem = old->safetensors_stem();
   const Json kept = ConfigInFolder(folder);
   Json config = kept;
   config.Erase("transformers_weights");
-  const bool quantized = std::ranges::any_of(specs, [](const TensorSpec& spec) {
-    return formats::hf_folder::MayBeQuantized(spec.name, spec.dtype, spec.shape);
-  });
-  if (!quantized) quant::EraseFromModelConfig(config);
+  if (!is_quantized) quant::EraseFromModelConfig(config);
   if (config.Dump() != kept.Dump() ||
-      (!quantized && std::ranges::any_of(entries, quant::IsConfigFileName))) {
-    output.config = std::move(config);
+      (!is_quantized && std::ranges::any_of(entries, quant::IsConfigFileName))) {
+    inherited.config = std::move(config);
   }
+  return inherited;
 }
 
 std::unordered_set<std::string> OutdatedEntries(const io::Location& folder,

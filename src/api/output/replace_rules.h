@@ -1,11 +1,10 @@
 #pragma once
 
-#include <span>
 #include <string>
 #include <unordered_set>
 #include <vector>
 
-#include "api/output/destination.h"
+#include "base/json.h"
 #include "io/store.h"
 
 // What becomes of the contents of a folder when an output replaces its checkpoint.
@@ -16,10 +15,15 @@ bool HoldsCheckpoint(const io::Location& folder);
 // Null if the folder has no config.json, or a broken one.
 Json ConfigInFolder(const io::Location& folder);
 
-// An output with no config of its own takes over the folder's file names and config, less any
-// quantization that its tensors do not have.
-void InheritFromFolder(const io::Location& folder, std::span<const TensorSpec> specs,
-                       OutputSpec& output);
+// What an output with no config of its own takes over from the folder that it replaces.
+struct Inheritance {
+  std::string stem;
+  // The folder's config, less a quantization that the output does not have; null if it can stay.
+  Json config{};
+
+  // `own_stem` counts if the folder has no weights.
+  static Inheritance Of(const io::Location& folder, const std::string& own_stem, bool is_quantized);
+};
 
 // The folder's entries that must go when the entries named `arriving` come: its checkpoint, and
 // whatever a loader would prefer to the new one. Other weights stay, with a warning. So do a

@@ -6,7 +6,9 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "exec/scatter.h"
 #include "formats/torch/writer.h"
+#include "io/store.h"
 #include "tensorhaul/activations.h"
 
 namespace tensorhaul {
@@ -43,16 +45,11 @@ struct ActivationWriter::Output {
     exec::Job job(options, bytes);
     exec::IntegrityCheck integrity(false);
     CrcAccumulator batch_crc;
-    const exec::Producer::Emit emit = [&](size_t, int64_t at, std::span<const std::byte> slab) {
-      batch_crc.Add(slab, bytes - at - std::ssize(slab));
-      file->WriteAt(start + size + at, slab);
-      job.AddProgress(std::ssize(slab));
-    };
-    const auto producer = exec::ProduceTensor(batch, batch.dtype);
-    job.ParallelFor(producer->Divide(job.slab_budget()),
-                    [&](int64_t task, exec::TileBuffers& buffers) {
-                      producer->Produce(task, buffers, integrity, emit);
-                    });
+    exec::Producers producers;
+    producers.push_back(exec::ProduceTensor(batch, batch.dtype));
+    exec::Scatter scatter(producers, integrity);
+    scatter.Add(0, {}, {file.get(), start + size, &batch_crc});
+    scatter.Run(job);
     crc = crc32_combine(crc, batch_crc.value(), bytes);
     size += bytes;
   }
@@ -134,9 +131,7 @@ void ActivationWriter::Commit() {
   }
   const FileLayout layout = LayOut(dtype_, shape_);
   if (layout.slots[0].offset != output->start) throw std::logic_error("the elements have moved");
-  for (const Framing& framing : layout.framing({&output->crc, 1})) {
-    output->file->WriteAt(framing.offset, io::AsBytes(framing.bytes));
-  }
+  exec::WriteFraming(layout, {&output->crc, 1}, *output->file);
   output->file->Finish();
   output->draft->Publish({});
 }
