@@ -95,4 +95,10 @@ TENSORHAUL_API WriteResult Convert(const std::filesystem::path& source,
                                    const std::filesystem::path& destination,
                                    const ConvertOptions& options = {});
 
+// The same for an open checkpoint, whose own source options count. One that was composed of views
+// has no config unless `config_from` gives one, and its weights are written dequantized.
+TENSORHAUL_API WriteResult ConvertCheckpoint(const Checkpoint& source,
+                                             const std::filesystem::path& destination,
+                                             const ConvertOptions& options = {});
+
 }  // namespace tensorhaul

@@ -15,7 +15,8 @@ std::optional<Format> OptionalFormat(const std::optional<std::string>& name) {
 
 WriteResult SaveArrays(nb::handle described,
                        const std::vector<std::tuple<std::string, ConstArray, std::string>>& arrays,
-                       const Path& path, const std::optional<std::string>& format,
+                       const std::vector<std::pair<std::string, View>>& views, const Path& path,
+                       const std::optional<std::string>& format,
                        const std::map<std::string, std::string>& metadata, int64_t max_shard_size,
                        std::optional<int> threads) {
   std::vector<NamedTensor> tensors;
@@ -23,8 +24,20 @@ WriteResult SaveArrays(nb::handle described,
   for (const auto& [name, array, dtype] : arrays) tensors.push_back({name, ViewOf(array, dtype)});
   const Value tree = ValueOf(described);
   const nb::gil_scoped_release released;
-  return Save(tree, tensors, path,
+  return Save(tree, tensors, views, path,
               {OptionalFormat(format), metadata, max_shard_size, MakeJob(threads)});
+}
+
+template <typename Source, auto kConvert>
+void BindConvert(nb::module_& module) {
+  module.def(
+      "convert",
+      [](const Source& source, const Path& destination, ConvertOptions settings,
+         std::optional<int> threads, int64_t max_memory) {
+        settings.job = MakeJob(threads, max_memory);
+        return kConvert(source, destination, settings);
+      },
+      "source"_a, "destination"_a, "options"_a, "threads"_a.none(), "max_memory"_a, Released());
 }
 
 template <auto kMember>
@@ -87,22 +100,16 @@ void BindWrite(nb::module_& module) {
   BindDType<&ConvertOptions::dequantize_dtype>(options, "dequantize_dtype");
   BindDType<&ConvertOptions::dtype>(options, "dtype");
 
-  module.def(
-      "convert",
-      [](const Path& source, const Path& destination, ConvertOptions settings,
-         std::optional<int> threads, int64_t max_memory) {
-        settings.job = MakeJob(threads, max_memory);
-        return Convert(source, destination, settings);
-      },
-      "source"_a, "destination"_a, "options"_a, "threads"_a.none(), "max_memory"_a, Released());
+  BindConvert<Checkpoint, ConvertCheckpoint>(module);
+  BindConvert<Path, Convert>(module);
   module.def(
       "format_to_save",
       [](const Path& path, const std::optional<std::string>& format) {
         return FormatToSave(path, {OptionalFormat(format)});
       },
       "path"_a, "format"_a.none(), Released());
-  module.def("save", SaveArrays, "tree"_a.none(), "tensors"_a, "path"_a, "format"_a.none(),
-             "metadata"_a, "max_shard_size"_a, "threads"_a.none());
+  module.def("save", SaveArrays, "tree"_a.none(), "tensors"_a, "views"_a, "path"_a,
+             "format"_a.none(), "metadata"_a, "max_shard_size"_a, "threads"_a.none());
 }
 
 }  // namespace tensorhaul::binding

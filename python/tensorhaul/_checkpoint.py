@@ -106,7 +106,7 @@ class LazyTensor:
 
     def __reduce__(self) -> NoReturn:
         raise WrongTypeError(
-            f"lazy tensor {self.name!r} cannot be saved or pickled; read() it, or use convert"
+            f"lazy tensor {self.name!r} cannot be pickled; read() it, or use tensorhaul.save"
         )
 
     def __repr__(self) -> str:
@@ -168,6 +168,19 @@ class Checkpoint(Mapping[str, LazyTensor]):
     def __repr__(self) -> str:
         state = "closed" if self._open is None else f"{len(self)} tensors"
         return f"<Checkpoint {str(self._path)!r}: {state}>"
+
+
+def view_of(tensor: LazyTensor) -> _core.View:
+    if not isinstance(tensor, LazyTensor):
+        raise WrongTypeError(f"expected a lazy tensor, not a {type(tensor).__name__}")
+    return _core.View(tensor._checkpoint, tensor.name)
+
+
+def core_of(tensors: Mapping[str, LazyTensor]) -> _core.Checkpoint:
+    """An open checkpoint's own, or else one that is composed of the lazy tensors."""
+    if isinstance(tensors, Checkpoint):
+        return tensors._core
+    return _core.compose([(name, view_of(lazy)) for name, lazy in tensors.items()])
 
 
 def open_quietly(path: Path, source: _core.SourceOptions, dequantize: bool) -> _core.Checkpoint:

@@ -16,7 +16,8 @@ from ._arguments import (
     dtype_name,
     source_options,
 )
-from ._errors import WrongTypeError, warn
+from ._checkpoint import LazyTensor, core_of
+from ._errors import InvalidArgumentError, WrongTypeError, warn
 
 
 @dataclass(frozen=True)
@@ -39,7 +40,7 @@ def _patterns(patterns: str | Iterable[str] | None) -> list[str]:
 
 
 def convert(
-    src: Path,
+    src: Path | Mapping[str, LazyTensor],
     dst: Path,
     *,
     to: str | None = None,
@@ -64,6 +65,8 @@ def convert(
     block_size: BlockSize = None,
 ) -> ConvertResult:
     """Writes a checkpoint anew, in bounded memory. The output appears whole or not at all.
+
+    `src` is a path, an open checkpoint, or a dict of lazy tensors.
 
     `dequantize` is True or a dtype, and changes only quantized weights; `dtype` casts every
     floating tensor. Patterns are globs over whole names, and `rename` takes rules such as
@@ -95,7 +98,14 @@ def convert(
         options.set_experts(experts)
     options.max_shard_size = byte_count(max_shard_size)
     options.force = bool(force)
-    src, dst = checked_path(src, "src"), checked_path(dst, "dst")
-    result = _core.convert(src, dst, options, threads, byte_count(max_memory))
+    dst, memory = checked_path(dst, "dst"), byte_count(max_memory)
+    if not isinstance(src, Mapping):
+        result = _core.convert(checked_path(src, "src"), dst, options, threads, memory)
+    elif verify and weights is variant is block_size is None:
+        result = _core.convert(core_of(src), dst, options, threads, memory)
+    else:
+        raise InvalidArgumentError(
+            "src is open already; pass verify, weights, variant and block_size to tensorhaul.open"
+        )
     warn(result.warnings)
     return ConvertResult(result.tensors, result.bytes, dict(result.quantization_errors))

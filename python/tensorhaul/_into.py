@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from . import _core, _frameworks, _pretrained
+from . import _frameworks, _pretrained
 from ._arguments import BlockSize, Path, source_options
-from ._checkpoint import Checkpoint, LazyTensor, open_quietly
+from ._checkpoint import LazyTensor, core_of, open_quietly
 from ._convert import _patterns
 from ._errors import InvalidArgumentError, warn
 from ._matching import Report, Source, Wish, listed, match
@@ -16,7 +16,6 @@ from ._targets import Target, describe
 from ._ties import DeclaredTies
 from ._transfer import fill_together, mark_changed
 from ._trees import Tree
-from .views import _view
 
 
 class LoadResult(NamedTuple):
@@ -125,10 +124,8 @@ def load_into(
     def open_source() -> Source:
         if path is None:
             raise InvalidArgumentError("the path is None on a rank that must read the checkpoint")
-        if isinstance(path, Checkpoint):
-            checkpoint = path._core
-        elif isinstance(path, Mapping):
-            checkpoint = _core.compose([(name, _view(lazy)) for name, lazy in path.items()])
+        if isinstance(path, Mapping):
+            checkpoint = core_of(path)
         else:
             options = source_options(weights, variant, block_size, verify)
             checkpoint = open_quietly(path, options, dequantize)

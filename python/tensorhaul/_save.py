@@ -7,6 +7,7 @@ from typing import Any
 
 from . import _core, _frameworks
 from ._arguments import Path, Size, byte_count, checked_path
+from ._checkpoint import Checkpoint, LazyTensor, view_of
 from ._errors import WrongTypeError, warn
 from ._opaque import Opaque
 from ._values import describe_tree
@@ -32,9 +33,14 @@ def save(
     file, a ".pt", ".pth", ".bin" or ".pkl" file of torch.save, or else a Hugging Face folder.
     safetensors holds only tensors; the others hold any value that can be pickled. A module or
     optimizer in a dict is pickled whole for "torch", as by torch.save, and else counts as its
-    state, as for dcp.save.
+    state, as for dcp.save. A lazy tensor is streamed from its file.
     """
     path = checked_path(path, "the second argument, the path,")
+    if isinstance(tree, Checkpoint):
+        raise WrongTypeError(
+            "saving an open checkpoint would lose its config and its other values; use convert, "
+            "or save dict(checkpoint)"
+        )
     chosen = _core.format_to_save(path, format)
     tree = _state_of(tree)
     if chosen is not _core.Format.TORCH and type(tree) is dict:
@@ -44,9 +50,12 @@ def save(
         raise WrongTypeError(f"metadata maps strings to strings, unlike {metadata!r}")
     only_tensors = chosen is _core.Format.SAFETENSORS
     described, leaves = describe_tree(tree, arrays_are_tensors=only_tensors)
-    tensors = [
-        (str(number), *_frameworks.of(leaf, name).readable(leaf, name))
-        for number, (name, leaf) in enumerate(leaves)
-    ]
+    tensors = []
+    views = []
+    for number, (name, leaf) in enumerate(leaves):
+        if isinstance(leaf, LazyTensor):
+            views.append((str(number), view_of(leaf)))
+        else:
+            tensors.append((str(number), *_frameworks.of(leaf, name).readable(leaf, name)))
     size = byte_count(max_shard_size)
-    warn(_core.save(described, tensors, path, format, metadata, size, threads).warnings)
+    warn(_core.save(described, tensors, views, path, format, metadata, size, threads).warnings)

@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from . import _core, _frameworks
+from ._checkpoint import LazyTensor
 from ._errors import CorruptError, UnsupportedError, WrongTypeError
 from ._opaque import Opaque, revive
 
@@ -143,7 +144,7 @@ class _Describer:
 
     def _composite(self, value: Any) -> Node:
         as_tensor = self._arrays_are_tensors and _frameworks.is_numeric_numpy(value)
-        if as_tensor or _frameworks.is_torch(value):
+        if as_tensor or _frameworks.is_torch(value) or isinstance(value, LazyTensor):
             return self._leaf(value)
         if type(value) in _SEQUENCES:
             return Node(_SEQUENCES[type(value)], self._flat(enumerate(value))[1::2])
@@ -174,6 +175,8 @@ class _Describer:
     def _leaf(self, tensor: Any) -> Node:
         name = str(len(self.tensors))
         self.tensors.append((".".join(map(str, self.path)), tensor))
+        if isinstance(tensor, LazyTensor):
+            return Node("tensor", [], name)
         torch = sys.modules.get("torch")
         return Node(
             "tensor",
@@ -183,6 +186,12 @@ class _Describer:
             is_parameter=torch is not None and isinstance(tensor, torch.nn.Parameter),
             requires_grad=bool(getattr(tensor, "requires_grad", False)),
         )
+
+
+def _is_torch_leaf(leaf: Any) -> bool:
+    if isinstance(leaf, LazyTensor):
+        return leaf._framework == "torch"
+    return _frameworks.is_torch(leaf)
 
 
 def describe_tree(
@@ -196,7 +205,7 @@ def describe_tree(
     try:
         describer = _Describer(arrays_are_tensors=True)
         described = describer.describe(tree)
-        mixed = len({_frameworks.is_torch(leaf) for _, leaf in describer.tensors}) > 1
+        mixed = len({_is_torch_leaf(leaf) for _, leaf in describer.tensors}) > 1
         if mixed and not arrays_are_tensors:
             describer = _Describer(arrays_are_tensors=False)
             described = describer.describe(tree)

@@ -1,7 +1,7 @@
 """Lazy tensors made of others, for checkpoints whose layout is not the model's.
 
-Nothing is read until the result is, and then only the part that is asked for. `load_into` takes a
-dict of lazy tensors in place of a path.
+Nothing is read until the result is, and then only the part that is asked for. `load_into` and
+`convert` take a dict of lazy tensors in place of a path, and `save` takes them among other values.
 """
 
 from __future__ import annotations
@@ -10,16 +10,10 @@ from collections.abc import Iterable, Sequence
 from numbers import Integral
 
 from . import _core
-from ._checkpoint import LazyTensor
+from ._checkpoint import LazyTensor, view_of
 from ._errors import InvalidArgumentError, WrongTypeError
 
 __all__ = ["concatenate", "reshape", "split", "stack", "transpose", "unstack"]
-
-
-def _view(tensor: LazyTensor) -> _core.View:
-    if not isinstance(tensor, LazyTensor):
-        raise WrongTypeError(f"expected a lazy tensor, not a {type(tensor).__name__}")
-    return _core.View(tensor._checkpoint, tensor.name)
 
 
 def _lazy(view: _core.View, like: LazyTensor) -> LazyTensor:
@@ -30,18 +24,18 @@ def _lazy(view: _core.View, like: LazyTensor) -> LazyTensor:
 def stack(tensors: Iterable[LazyTensor], dim: int = 0) -> LazyTensor:
     """As `torch.stack`."""
     listed = list(tensors)
-    return _lazy(_core.View.stack([_view(tensor) for tensor in listed], dim), listed[0])
+    return _lazy(_core.View.stack([view_of(tensor) for tensor in listed], dim), listed[0])
 
 
 def concatenate(tensors: Iterable[LazyTensor], dim: int = 0) -> LazyTensor:
     """As `torch.cat`."""
     listed = list(tensors)
-    return _lazy(_core.View.concatenate([_view(tensor) for tensor in listed], dim), listed[0])
+    return _lazy(_core.View.concatenate([view_of(tensor) for tensor in listed], dim), listed[0])
 
 
 def split(tensor: LazyTensor, sizes: int | Sequence[int], dim: int = 0) -> list[LazyTensor]:
     """As `torch.split`: `sizes` is the size of each piece, or a list of them."""
-    view = _view(tensor)
+    view = view_of(tensor)
     if isinstance(sizes, int):
         if sizes < 1:
             raise InvalidArgumentError(f"tensor {tensor.name!r} cannot be split by {sizes}")
@@ -52,16 +46,16 @@ def split(tensor: LazyTensor, sizes: int | Sequence[int], dim: int = 0) -> list[
 
 def unstack(tensor: LazyTensor, dim: int = 0) -> list[LazyTensor]:
     """As `torch.unbind`."""
-    return [_lazy(piece, tensor) for piece in _view(tensor).unstack(dim)]
+    return [_lazy(piece, tensor) for piece in view_of(tensor).unstack(dim)]
 
 
 def reshape(tensor: LazyTensor, shape: Sequence[int]) -> LazyTensor:
     """As `torch.reshape`: one size may be -1."""
     if not (isinstance(shape, Sequence) and all(isinstance(size, Integral) for size in shape)):
         raise WrongTypeError(f"a shape is a sequence of integers, unlike {shape!r}")
-    return _lazy(_view(tensor).reshape(list(shape)), tensor)
+    return _lazy(view_of(tensor).reshape(list(shape)), tensor)
 
 
 def transpose(tensor: LazyTensor, dim0: int = -2, dim1: int = -1) -> LazyTensor:
     """As `torch.transpose`."""
-    return _lazy(_view(tensor).transpose(dim0, dim1), tensor)
+    return _lazy(view_of(tensor).transpose(dim0, dim1), tensor)

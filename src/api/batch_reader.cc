@@ -51,7 +51,7 @@ Item MakeItem(const BatchRequest& request) {
 
 bool AnyVerifies(std::span<const BatchRequest> requests) {
   return std::ranges::any_of(requests,
-                             [](const auto& r) { return r.tensor.state().source->verify; });
+                             [](const auto& r) { return r.tensor.state().source->options.verify; });
 }
 
 }  // namespace

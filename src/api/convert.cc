@@ -1,11 +1,22 @@
 #include "tensorhaul/convert.h"
 
+#include "api/checkpoint_state.h"
 #include "api/conversion/conversion.h"
 #include "api/output/pipeline.h"
 #include "base/fail.h"
 #include "base/text.h"
 
 namespace tensorhaul {
+namespace {
+
+WriteResult Write(api::Conversion& conversion, const ConvertOptions& options) {
+  const api::Destination& target = conversion.target();
+  return conversion.Complete(
+      api::WriteOutput(target, api::PlanOutput(target, conversion.MakeOutputSpec()),
+                       conversion.source().options.verify, options.job, options.team));
+}
+
+}  // namespace
 
 ExpertLayout ParseExpertLayout(std::string_view name) {
   const std::string word = Lowercase(name);
@@ -22,10 +33,18 @@ Quantization ParseQuantization(std::string_view name) {
 WriteResult Convert(const std::filesystem::path& source, const std::filesystem::path& destination,
                     const ConvertOptions& options) {
   api::Conversion conversion(io::Locate(source), io::Locate(destination), options);
-  const api::Destination& target = conversion.target();
-  return conversion.Complete(
-      api::WriteOutput(target, api::PlanOutput(target, conversion.MakeOutputSpec()),
-                       conversion.source().verify, options.job, options.team));
+  return Write(conversion, options);
+}
+
+WriteResult ConvertCheckpoint(const Checkpoint& source, const std::filesystem::path& destination,
+                              const ConvertOptions& options) {
+  const Checkpoint::State& state = source.state();
+  api::OpenedCheckpoint opened = state.is_composed
+                                     ? api::OpenedCheckpoint::OfViews(state.tensors, *state.source)
+                                     : *state.source;
+  if (!options.config_from.empty()) opened.TakeConfigFrom(io::Locate(options.config_from));
+  api::Conversion conversion(std::move(opened), io::Locate(destination), options);
+  return Write(conversion, options);
 }
 
 }  // namespace tensorhaul

@@ -125,7 +125,7 @@ OpenedCheckpoint OpenedCheckpoint::Open(const io::Location& path, const SourceOp
   try {
     formats::ReadCheckpoint(path, options, [&](Catalog catalog) {
       if (!config_from.empty()) BorrowConfig(config_from, catalog);
-      source = {std::move(catalog), {}, options.verify};
+      source = {std::move(catalog), {}, options};
       source.quantization =
           quant::Recognise(source.catalog, {options.block_size, keep_mxfp4_layout});
     });
@@ -139,7 +139,33 @@ OpenedCheckpoint OpenedCheckpoint::Open(const io::Location& path, const SourceOp
   return source;
 }
 
+OpenedCheckpoint OpenedCheckpoint::OfViews(std::vector<LogicalTensor> tensors,
+                                           const OpenedCheckpoint& first_source) {
+  OpenedCheckpoint source{.options = first_source.options};
+  source.catalog.path = first_source.catalog.path;
+  std::unordered_set<const StoredTensor*> seen;
+  for (const LogicalTensor& tensor : tensors) {
+    if (tensor.role == Role::kCodes) {
+      Fail(ErrorKind::kInvalidArgument, source.catalog.path,
+           "tensor {} holds codes, which are of no use without their config; open the checkpoint "
+           "dequantized, or convert it by its path",
+           Quoted(tensor.name));
+    }
+    for (const StoredPtr& stored : tensor.stored) {
+      if (seen.insert(stored.get()).second) source.catalog.tensors.push_back(stored);
+    }
+  }
+  source.composed = std::move(tensors);
+  return source;
+}
+
+void OpenedCheckpoint::TakeConfigFrom(const io::Location& folder) {
+  BorrowConfig(folder, catalog);
+  if (!composed) quantization = quant::Recognise(catalog, {options.block_size, false});
+}
+
 std::vector<LogicalTensor> OpenedCheckpoint::Dequantized() const {
+  if (composed) return *composed;
   std::vector<LogicalTensor> tensors = ListValues(*this, false);
   const auto& refusals = quantization.refusals;
   if (!refusals.empty() && tensors.size() <= refusals.size()) throw Error(refusals.front().error);
@@ -160,6 +186,7 @@ std::vector<LogicalTensor> OpenedCheckpoint::AsStored() const {
 }
 
 std::vector<LogicalTensor> OpenedCheckpoint::Understood() const {
+  if (composed) return *composed;
   return unsupported() ? AsStored() : ListValues(*this, true);
 }
 

@@ -12,13 +12,21 @@ namespace tensorhaul::api {
 
 // A checkpoint's catalog, and what is quantized in it.
 struct OpenedCheckpoint {
-  Catalog catalog;
-  quant::Recognition quantization;
-  bool verify = true;
+  Catalog catalog{};
+  quant::Recognition quantization{};
+  SourceOptions options{};
+  // If set, these views stand for the checkpoint, and the catalog lists just what they read.
+  std::optional<std::vector<views::LogicalTensor>> composed{};
 
   static OpenedCheckpoint Open(const io::Location& path, const SourceOptions& options,
                                bool keep_mxfp4_layout = false,
                                const io::Location& config_from = {});
+
+  // Throws if one of the tensors holds codes, which would lose their config.
+  static OpenedCheckpoint OfViews(std::vector<views::LogicalTensor> tensors,
+                                  const OpenedCheckpoint& first_source);
+  // Takes the config and the side files of a model's folder, as Open does.
+  void TakeConfigFrom(const io::Location& folder);
 
   // One tensor for each quantized weight, and each plain one. Reading a weight that was refused
   // fails. Throws the quantization's problem, or the first refusal if there is nothing else to

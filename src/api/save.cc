@@ -4,12 +4,33 @@
 
 #include "api/conversion/exported_model.h"
 #include "api/output/pipeline.h"
+#include "api/view.h"
 #include "base/fail.h"
 #include "catalog/value_tree.h"
+#include "exec/locate.h"
 #include "formats/torch/reader.h"
 #include "io/store.h"
 
 namespace tensorhaul {
+namespace {
+
+// A tensor to save, which is one of the two.
+struct Given {
+  const ConstTensorView* memory = nullptr;
+  const views::LogicalTensor* lazy = nullptr;
+
+  views::LogicalTensor Named(const std::string& name) const {
+    if (lazy == nullptr) {
+      return views::LogicalTensor::Of(
+          std::make_shared<const StoredTensor>(StoredTensor::InMemory(name, *memory)));
+    }
+    views::LogicalTensor tensor = *lazy;
+    tensor.name = name;
+    return tensor;
+  }
+};
+
+}  // namespace
 
 Format FormatToSave(const std::filesystem::path& destination, const SaveOptions& options) {
   if (options.format) return *options.format;
@@ -36,15 +57,31 @@ WriteResult Save(std::span<const NamedTensor> tensors, const std::filesystem::pa
 
 WriteResult Save(const Value& tree, std::span<const NamedTensor> tensors,
                  const std::filesystem::path& destination, const SaveOptions& options) {
+  return Save(tree, tensors, {}, destination, options);
+}
+
+WriteResult Save(const Value& tree, std::span<const NamedTensor> tensors,
+                 std::span<const std::pair<std::string, View>> views,
+                 const std::filesystem::path& destination, const SaveOptions& options) {
   const api::Destination target(io::Locate(destination), FormatToSave(destination, options),
                                 api::Destination::Replace::kModel);
   const std::string path = destination.string();
-  std::unordered_map<std::string_view, const ConstTensorView*> views;
-  for (const NamedTensor& tensor : tensors) {
-    if (!views.emplace(tensor.name, &tensor.view).second) {
-      Fail(ErrorKind::kInvalidArgument, path, "two tensors would be named {}", Quoted(tensor.name));
+  std::unordered_map<std::string_view, Given> given;
+  const auto add = [&](const std::string& name, const Given& tensor) {
+    if (!given.emplace(name, tensor).second) {
+      Fail(ErrorKind::kInvalidArgument, path, "two tensors would be named {}", Quoted(name));
     }
+  };
+  for (const NamedTensor& tensor : tensors) add(tensor.name, {.memory = &tensor.view});
+  bool verify = false;
+  exec::ChunkFinder chunks;
+  for (const auto& [name, view] : views) {
+    add(name, {.lazy = &view.state().tensor});
+    chunks.Add(view.state().tensor);
+    verify = verify || view.state().source->options.verify;
   }
+  chunks.Locate(options.job);
+
   api::OutputSpec output;
   output.metadata = options.metadata;
   output.tree = tree;
@@ -53,18 +90,18 @@ WriteResult Save(const Value& tree, std::span<const NamedTensor> tensors,
   std::vector<std::string> unused;
   std::vector<views::LogicalTensor> listed;
   VisitTensors(output.tree, "", [&](Value& leaf, const std::string& dotted) {
-    const auto view = views.find(leaf.text);
-    if (view == views.end()) {
+    const auto found = given.find(leaf.text);
+    if (found == given.end()) {
       Fail(ErrorKind::kInvalidArgument, path, "the tree names tensor {}, which is not given",
            Quoted(leaf.text));
     }
     // Only a torch.save file keeps apart two paths that are spelled alike.
     leaf.text = target.format() == Format::kTorch ? names.Claim(dotted, path, unused) : dotted;
-    const auto stored =
-        std::make_shared<const StoredTensor>(StoredTensor::InMemory(leaf.text, *view->second));
-    listed.push_back({.name = stored->name, .shape = stored->shape});
-    output.parameters += ElementCount(stored->shape);
-    output.Add(views::LogicalTensor::Of(stored), stored->dtype, std::ssize(output.tensors));
+    views::LogicalTensor tensor = found->second.Named(leaf.text);
+    listed.push_back({.name = tensor.name, .shape = tensor.declared_shape(), .role = tensor.role});
+    output.parameters += ElementCount(tensor.declared_shape());
+    const DType dtype = tensor.dtype;
+    output.Add(std::move(tensor), dtype, std::ssize(output.tensors));
   });
   std::vector<std::string> warnings;
   if (target.format() == Format::kSafetensors) {
@@ -80,7 +117,7 @@ WriteResult Save(const Value& tree, std::span<const NamedTensor> tensors,
     api::ExportedModel(target, {}, {}, output.stem).Check(listed, {}, warnings);
   }
   WriteResult result =
-      api::WriteOutput(target, api::PlanOutput(target, std::move(output)), false, options.job);
+      api::WriteOutput(target, api::PlanOutput(target, std::move(output)), verify, options.job);
   result.warnings.insert(result.warnings.begin(), warnings.begin(), warnings.end());
   return result;
 }

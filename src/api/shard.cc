@@ -178,7 +178,7 @@ WriteResult Shard(const std::filesystem::path& source, const std::filesystem::pa
   write.files.files_at_once = MostOpenFiles();
   write.producers = std::move(output.tensors);
   return conversion.Complete(
-      api::WriteOutput(target, std::move(write), opened.verify, options.job));
+      api::WriteOutput(target, std::move(write), opened.options.verify, options.job));
 }
 
 }  // namespace tensorhaul

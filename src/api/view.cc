@@ -127,7 +127,8 @@ Checkpoint Compose(std::span<const std::pair<std::string, View>> views) {
       Fail(ErrorKind::kInvalidArgument, "", "two tensors would be named {}", Quoted(name));
     }
     tensors.emplace_back(view.state().tensor).name = name;
-    if (!source->verify && view.state().source->verify) source = view.state().source;
+    if (!source->options.verify && view.state().source->options.verify)
+      source = view.state().source;
   }
   return api::Composed(source, std::move(tensors));
 }

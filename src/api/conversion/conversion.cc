@@ -58,8 +58,13 @@ bool IsQuantized(const LogicalTensor& tensor) { return tensor.role == Role::kDeq
 
 Conversion::Conversion(const io::Location& source, const io::Location& destination,
                        const ConvertOptions& options)
-    : source_(
-          OpenedCheckpoint::Open(source, options.source, false, io::Locate(options.config_from))),
+    : Conversion(
+          OpenedCheckpoint::Open(source, options.source, false, io::Locate(options.config_from)),
+          destination, options) {}
+
+Conversion::Conversion(OpenedCheckpoint source, const io::Location& destination,
+                       const ConvertOptions& options)
+    : source_(std::move(source)),
       target_(destination, options.format,
               options.force ? Destination::Replace::kCheckpoint : Destination::Replace::kNothing,
               &source_.catalog),
@@ -69,7 +74,7 @@ Conversion::Conversion(const io::Location& source, const io::Location& destinati
              source_.catalog.stem),
       renamer_(options.rename),
       dequantize_(options.dequantize || options.dequantize_dtype || options.dtype ||
-                  options.quantize),
+                  options.quantize || source_.composed),
       warnings_(source_.catalog.warnings) {
   CheckDTypes(options);
   if (!options.quantize && (!options.keep.empty() || !options.default_keep)) {
@@ -252,12 +257,12 @@ void Conversion::AddConfig(OutputSpec& output, bool with_config) {
   }
   quant::Config config = source_.quantization.config;
   // A block size that only the caller knew must not be lost.
-  const bool adds_block = any_quantized && options_.source.block_size && config.method != "mxfp8" &&
+  const bool adds_block = any_quantized && source_.options.block_size && config.method != "mxfp8" &&
                           config.json["weight_block_size"].is_null();
   if (adds_block) {
     if (config.json.is_null()) config.json = Json::Object();
     if (config.method.empty()) config.method = "fp8";
-    const auto [rows, columns] = *options_.source.block_size;
+    const auto [rows, columns] = *source_.options.block_size;
     config.json.Set("weight_block_size", Json::Ints({rows, columns}));
   }
   // A borrowed config has the output's names already.

@@ -20,7 +20,9 @@ namespace tensorhaul::api {
 // Nothing is written here. The options must outlive it.
 class Conversion {
  public:
-  // Opens the source, and checks the options and that the destination may be replaced.
+  // Checks the options, and that the destination may be replaced. The source has its `config_from`.
+  Conversion(OpenedCheckpoint source, const io::Location& destination,
+             const ConvertOptions& options);
   Conversion(const io::Location& source, const io::Location& destination,
              const ConvertOptions& options);
   Conversion(const Conversion&) = delete;
