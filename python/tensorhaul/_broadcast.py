@@ -25,12 +25,13 @@ class _Orders(NamedTuple):
 
 
 def _plan(
-    source: Source, wishes: Mapping[int, _Request], coordinator: int, threads: int | None
+    source: Source, wishes: Mapping[int, _Request], threads: int | None
 ) -> tuple[_core.BatchReader, dict[int, _Orders]]:
+    """The first of the wishes is that of the rank that reads."""
     matched: dict[Wish, tuple[dict[int, _core.View], Report]] = {}
     requests = []
     owners = []
-    orders = {}
+    reports = {}
     for rank, (wish, ranges) in wishes.items():
         parameters = wish.parameters
         if wish not in matched:
@@ -40,18 +41,10 @@ def _plan(
         views, report = matched[wish]
         requests += [(view, parameters[i].dtype, ranges[i], rank) for i, view in views.items()]
         owners += [(rank, i) for i in views]
-        orders[rank] = _Orders([[]], report)
-    stream = _core.BatchReader(requests, _staging.BATCH_BYTES, threads)
-    size = 0
-    for steps in _staging.schedule(stream, owners, coordinator):
-        if size >= _transfer.ROUND_BYTES:
-            size = 0
-            for order in orders.values():
-                order.rounds.append([])
-        size += steps[coordinator].size
-        for rank, step in steps.items():
-            orders[rank].rounds[-1].append(step)
-    return stream, orders
+        reports[rank] = report
+    reader = _core.BatchReader(requests, _staging.BATCH_BYTES, threads)
+    rounds = _staging.schedule(reader, owners, list(wishes), _transfer.ROUND_BYTES)
+    return reader, {rank: _Orders(rounds[rank], report) for rank, report in reports.items()}
 
 
 def broadcast_into(
@@ -74,14 +67,14 @@ def broadcast_into(
     ranks.agree()
     coordinator, *others = ranks.sets[0] if ranks.sets else [ranks.rank]
     request = wish, [target.read.ranges for target in targets]
-    stream = None
+    reader = None
     order: _Orders | None
     if ranks.rank == coordinator:
         wishes = {coordinator: request} | {rank: ranks.receive_object(rank) for rank in others}
         orders: dict[int, _Orders] = {}
         if ranks.error is None and None not in wishes.values():
             with ranks.attempt():
-                stream, orders = _plan(open_source(), wishes, coordinator, threads)
+                reader, orders = _plan(open_source(), wishes, threads)
         for rank in others:
             ranks.send_object(orders.get(rank), rank)
         order = orders.get(coordinator)
@@ -93,14 +86,14 @@ def broadcast_into(
             ready = targets if prepare is None else prepare(order.report)
             destinations = [target.read.destination for target in ready]
             largest = max((step.size for steps in order.rounds for step in steps), default=0)
-            mover = _staging.Mover(destinations, largest, ranks, stream, threads)
+            mover = _staging.Mover(destinations, largest, ranks, reader, threads)
     ranks.agree()
     assert order is not None
     for steps in order.rounds:
         mover.run(steps)
-        if steps is order.rounds[-1] and stream is not None and ranks.error is None:
+        if steps is order.rounds[-1] and reader is not None and ranks.error is None:
             with ranks.attempt():
-                stream.finish(threads)
+                reader.finish(threads)
         ranks.agree()
     _transfer.mark_changed(destinations)
     return order.report

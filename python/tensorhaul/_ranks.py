@@ -21,7 +21,7 @@ _TAG = 0x7468
 _FAN_OUT = 8
 
 
-def tree_links(members: Sequence[int], rank: int, fan_out: int) -> tuple[int | None, list[int]]:
+def _tree_links(members: Sequence[int], rank: int, fan_out: int) -> tuple[int | None, list[int]]:
     """A rank's parent and children in the tree whose root is the first member."""
     at = members.index(rank)
     children = list(members[at * fan_out + 1 : (at + 1) * fan_out + 1])
@@ -140,7 +140,7 @@ class Ranks:
         # A second pass carries the news between meshes that only overlap. No rank knows how
         # many meshes the others are in, so all make two, and in one order.
         for members in sorted(self.sets, key=list) * 2:
-            parent, children = tree_links(members, self.rank, _FAN_OUT)
+            parent, children = _tree_links(members, self.rank, _FAN_OUT)
             for child in children:
                 hear(child)
             if parent is not None:

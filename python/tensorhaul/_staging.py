@@ -1,4 +1,4 @@
-"""Moves a stream's batches to where the core cannot write: devices, and other ranks.
+"""Moves batches to where the core cannot write: devices, and other ranks.
 
 Two buffers take turns, so that one batch is read while the one before it is on its way.
 """
@@ -13,11 +13,9 @@ import torch
 
 from . import _core, _frameworks
 from ._frameworks import Array
-from ._ranks import Ranks, tree_links
+from ._ranks import Ranks
 
 BATCH_BYTES = 16 << 20
-# Each rank passes a batch on to this many of those that want it too.
-_RELAYS = 2
 
 # The position of a destination, a box of it as origin and shape, and the offset in the batch.
 Piece: TypeAlias = tuple[int, list[int], list[int], int]
@@ -34,25 +32,16 @@ class Step(NamedTuple):
 
 
 def schedule(
-    stream: _core.BatchReader, owners: Sequence[tuple[int, int]], reader: int
-) -> list[dict[int, Step]]:
-    """For each batch, the step of each rank. `owners` has a rank and a position per request."""
-    wanting: dict[tuple[int, int], list[int]] = {}
-    for first, (rank, position) in zip(stream.first_equal(), owners, strict=True):
-        wanting.setdefault((first, rank), []).append(position)
-    batches = []
-    for batch, (receivers, pieces, size) in enumerate(stream.batches()):
-        members = [reader, *(rank for rank in receivers if rank != reader)]
-        steps = {}
-        for rank in members:
-            own = [
-                (position, origin, shape, offset)
-                for request, origin, shape, offset in pieces
-                for position in wanting.get((request, rank), ())
-            ]
-            steps[rank] = Step(batch, size, *tree_links(members, rank, _RELAYS), own)
-        batches.append(steps)
-    return batches
+    reader: _core.BatchReader,
+    owners: Sequence[tuple[int, int]],
+    ranks: Sequence[int],
+    round_bytes: int,
+) -> dict[int, list[list[Step]]]:
+    """Each rank's steps, in rounds. `owners` has a rank and a position for each request."""
+    return {
+        rank: [[Step(*fields) for fields in steps] for steps in rounds]
+        for rank, rounds in reader.schedule(owners, ranks, round_bytes).items()
+    }
 
 
 def device_stream(device: torch.device) -> Any:
@@ -98,12 +87,12 @@ class Mover:
         destinations: Sequence[Array],
         largest: int,
         ranks: Ranks,
-        stream: _core.BatchReader | None,
+        reader: _core.BatchReader | None,
         threads: int | None,
     ) -> None:
         self._destinations = [_as_tensor(array) for array in destinations]
         self._ranks = ranks
-        self._stream = stream
+        self._reader = reader
         self._threads = threads
         self._wire = ranks.device if ranks.sets else torch.device("cpu")
         devices = {self._wire, *(tensor.device for tensor in self._destinations)}
@@ -148,9 +137,9 @@ class Mover:
         if step.parent is not None:
             with ranks.attempt(step.parent):
                 ranks.receive(data, step.parent)
-        elif ranks.error is None and self._stream is not None:
+        elif ranks.error is None and self._reader is not None:
             with ranks.attempt():
-                self._stream.read(step.batch, data.numpy(), self._threads)
+                self._reader.read(step.batch, data.numpy(), self._threads)
         if step.children and data.device != self._wire:
             data = slot.wire[: step.size].copy_(data, non_blocking=True)
         for child in step.children:

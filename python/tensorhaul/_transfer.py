@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -62,15 +63,15 @@ def _stage(
                 f"but its destination has shape {list(destination.shape)}"
             )
         requests.append((view, check_writable(destination, name), ranges, 0))
-    stream = _core.BatchReader(requests, _staging.BATCH_BYTES, threads)
-    steps = [step[0] for step in _staging.schedule(stream, [(0, i) for i in range(len(reads))], 0)]
+    reader = _core.BatchReader(requests, _staging.BATCH_BYTES, threads)
+    [steps] = _staging.schedule(reader, [(0, i) for i in range(len(reads))], [0], sys.maxsize)[0]
 
     def run() -> None:
         alone = Ranks()
         largest = max((step.size for step in steps), default=0)
-        _staging.Mover([r.destination for r in reads], largest, alone, stream, threads).run(steps)
+        _staging.Mover([r.destination for r in reads], largest, alone, reader, threads).run(steps)
         alone.agree()
-        stream.finish(threads)
+        reader.finish(threads)
 
     return run
 
