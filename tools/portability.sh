@@ -61,5 +61,5 @@ test_with_oldest_torch() {
   "$prefix/bin/python" -m pip install -q -c requirements/test.txt \
     hypothesis ml_dtypes numpy pytest pytest-timeout safetensors
   "$prefix/bin/python" -m pytest -q -m "not full" \
-    tests/python/{test_any_torch,test_api,test_kept_files,formats/test_pickled_values}.py "$@"
+    tests/python/{api/test_any_torch,api/test_api,formats/test_kept_files,formats/test_pickled_values}.py "$@"
 }

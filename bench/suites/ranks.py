@@ -19,7 +19,8 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 import tensorhaul
 import tensorhaul.dcp
 from harness import Row, best_seconds, check_equal, memory_growth, versus
-from tensorhaul import _into, _matching
+from tensorhaul._api.load_into import _Destination
+from tensorhaul._model.matching import Source, match
 
 RANKS = 2
 FP8 = {f"layers.{i}.weight": (4096, 8192) for i in range(32)}
@@ -160,10 +161,8 @@ def matching(folder: Path) -> Iterator[Row]:
     checkpoint = tensorhaul.open(folder)
     tensorhaul.load_into(loaded, checkpoint)
     check_equal(loaded.state_dict(), model.state_dict())
-    source = _matching.Source(checkpoint._core, modules=[("", loaded)])
-    own = best_seconds(
-        lambda: _matching.match(source, _into._Destination(loaded).wish(True, None), 1)
-    )
+    source = Source(checkpoint._core, modules=[("", loaded)])
+    own = best_seconds(lambda: match(source, _Destination(loaded).wish(True, None), 1))
     yield from versus(f"Match a model's names with {len(stored):,} tensors", own, opening)
 
 

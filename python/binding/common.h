@@ -45,8 +45,8 @@ auto ViewOf(const AnyArray& array, std::string_view dtype_name) {
 // Python's.
 JobOptions MakeJob(std::optional<int> threads, std::optional<int64_t> max_memory = {});
 
-// To and from the descriptions of tensorhaul._values. A tensor without flags or attributes that
-// `made` holds by name stands for itself.
+// To and from the descriptions of tensorhaul._pickled.values. A tensor without flags or attributes
+// that `made` holds by name stands for itself.
 nb::object Describe(const Value& value, const nb::dict& made);
 Value ValueOf(nb::handle described);
 

@@ -7,7 +7,7 @@
 namespace tensorhaul::binding {
 namespace {
 
-// What the `adapt` hook makes of an object; tensorhaul._packing.Form has the details.
+// What the `adapt` hook makes of an object; tensorhaul._extras.packing.Form has the details.
 enum class Form { kSubstitute, kTensor, kArray, kNested, kPickle, kTimestamp };
 
 struct TooDeep : std::exception {};

@@ -27,7 +27,7 @@ struct Borrowed {
 
 // The quick ways between the core and the objects of torch and NumPy: DLPack and the buffer
 // protocol, with no Python code run. What they cannot take is left to the `hooks` module,
-// tensorhaul._packing. All of it needs the GIL.
+// tensorhaul._extras.packing. All of it needs the GIL.
 class Exchange {
  public:
   explicit Exchange(nb::object hooks);

@@ -1,4 +1,4 @@
-// A Value crosses as the description that tensorhaul._values documents.
+// A Value crosses as the description that tensorhaul._pickled.values documents.
 #include "tensorhaul/tree.h"
 
 #include <algorithm>

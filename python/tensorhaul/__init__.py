@@ -4,8 +4,12 @@ import importlib as _importlib
 import typing as _typing
 
 from . import _core
-from ._checkpoint import Checkpoint, LazyTensor, open
-from ._convert import ConvertResult, convert
+from ._api.checkpoint import Checkpoint, LazyTensor, open
+from ._api.convert import ConvertResult, convert
+from ._api.load import load
+from ._api.load_into import LoadResult, load_into
+from ._api.save import save
+from ._dist.placements import Replicate, Shard, Sharding, StridedShard
 from ._errors import (
     AmbiguousError,
     CorruptError,
@@ -17,11 +21,7 @@ from ._errors import (
     StorageError,
     UnsupportedError,
 )
-from ._into import LoadResult, load_into
-from ._load import load
-from ._opaque import Opaque
-from ._placements import Replicate, Shard, Sharding, StridedShard
-from ._save import save
+from ._pickled.opaque import Opaque
 
 __version__: str = _core.version()
 

@@ -1,6 +1,6 @@
 """`python -m tensorhaul` runs the native program. Under torchrun, the ranks share a conversion.
 
-Each rank then starts the program, and relays its few words to the others; see cli/team.cc.
+Each rank then starts the program, and relays its few messages to the others; see cli/team.cc.
 """
 
 from __future__ import annotations
@@ -23,15 +23,15 @@ def _relay(channel: socket.socket, size: int) -> None:
     import torch.distributed as dist
 
     while True:
-        word = b""
-        while not word.endswith(b"\0"):
+        message = b""
+        while not message.endswith(b"\0"):
             if not (received := channel.recv(4096)):
                 return
-            word += received
-        words = [b""] * size
+            message += received
+        messages = [b""] * size
         try:
-            dist.all_gather_object(words, word)
-            channel.sendall(b"".join(words))
+            dist.all_gather_object(messages, message)
+            channel.sendall(b"".join(messages))
         except (RuntimeError, OSError):
             return
 

@@ -12,12 +12,12 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from . import _frameworks
-from ._activations import ActivationReader, ActivationWriter, block_path
-from ._arguments import Path
+from ._api.arguments import Path
+from ._api.load import load
+from ._api.save import save
+from ._arrays import frameworks
 from ._errors import InvalidArgumentError, NoSuchTensorError, NotFoundError, WrongTypeError, warn
-from ._load import load
-from ._save import save
+from ._extras.activations import ActivationReader, ActivationWriter, block_path
 
 if TYPE_CHECKING:
     import torch
@@ -73,7 +73,7 @@ def save_ptq_inps(
     if key not in act_stat:
         raise NoSuchTensorError(f"act_stat has no entry {key!r}")
     batches = act_stat[key]
-    if _frameworks.is_array(batches) or not all(map(_frameworks.is_torch, batches)):
+    if frameworks.is_array(batches) or not all(map(frameworks.is_torch, batches)):
         raise WrongTypeError(f"act_stat[{key!r}] must be a list of tensors")
     if not batches:
         raise InvalidArgumentError(f"act_stat[{key!r}] has no batch to save")
@@ -98,7 +98,7 @@ def load_ptq_inps(
     except NotFoundError:
         warn([f"{path}: the block file was not found"])
         return None, kwargs
-    if not _frameworks.is_torch(inputs):
+    if not frameworks.is_torch(inputs):
         raise WrongTypeError(f"{path}: holds a {type(inputs).__name__}, not a tensor")
     return inputs, kwargs
 
@@ -176,13 +176,13 @@ class _SharedKeywords:
 def _copy(value: Any) -> Any:
     if isinstance(value, tuple | list):
         return tuple(map(_copy, value))
-    return value.detach().clone() if _frameworks.is_torch(value) else value
+    return value.detach().clone() if frameworks.is_torch(value) else value
 
 
 def _same(first: Any, value: Any) -> bool:
     if isinstance(first, tuple) and isinstance(value, tuple | list):
         return len(first) == len(value) and all(map(_same, first, value))
-    if _frameworks.is_torch(first) and _frameworks.is_torch(value):
+    if frameworks.is_torch(first) and frameworks.is_torch(value):
         return bool(first.dtype == value.dtype and first.equal(value.to(first.device)))
     return type(first) is type(value) and bool(first == value)
 
@@ -208,7 +208,7 @@ class _Recorder:
         # Behind a wrapper that takes **kwargs, the signature does not name the input.
         names = [*self._parameters[:1], "hidden_states"]
         batch = args[0] if args else next((kwargs[name] for name in names if name in kwargs), None)
-        if not _frameworks.is_torch(batch):
+        if not frameworks.is_torch(batch):
             raise WrongTypeError(f"the first argument of module {self.name!r} is not a tensor")
         if self._keywords is not None:
             self._keywords.note(self.name, arguments)

@@ -9,7 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeVar, cast
 
-from . import _core, _packing
+from . import _core
+from ._extras import packing
 
 __all__ = [
     "batch_decode_from",
@@ -23,7 +24,7 @@ __all__ = [
 
 _Buffers = TypeVar("_Buffers", bound=Sequence[Any])
 _MOST_WORKERS = 64
-_packer = _core.Packer(_packing)
+_packer = _core.Packer(packing)
 
 
 def calc_packed_size(items: Iterable[Any]) -> int:

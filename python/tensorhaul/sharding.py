@@ -6,9 +6,9 @@ import itertools
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
-from ._checkpoint import LazyTensor
+from ._api.checkpoint import LazyTensor
+from ._dist.placements import Shard, Sharding, sharding_of
 from ._errors import InvalidArgumentError, UnsupportedError
-from ._placements import Shard, Sharding, sharding_of
 
 if TYPE_CHECKING:
     import torch

@@ -11,8 +11,8 @@ import torch
 import transformers
 
 from . import _core
-from ._arguments import BlockSize, Path, source_options
-from ._checkpoint import LazyTensor, open_core
+from ._api.arguments import BlockSize, Path, source_options
+from ._api.checkpoint import LazyTensor, open_core
 from ._errors import InvalidArgumentError, NotFoundError
 
 __all__ = ["from_pretrained"]

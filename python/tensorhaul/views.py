@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 from numbers import Integral
 
 from . import _core
-from ._checkpoint import LazyTensor, view_of
+from ._api.checkpoint import LazyTensor, view_of
 from ._errors import InvalidArgumentError, WrongTypeError
 
 __all__ = ["concatenate", "reshape", "split", "stack", "transpose", "unstack"]

@@ -7,7 +7,7 @@
 namespace tensorhaul::model {
 namespace {
 
-// tests/python/test_exports.py checks these, and the types below, against transformers.
+// tests/python/models/test_exports.py checks these, and the types below, against transformers.
 constexpr auto kNamedLikeLlama = std::to_array<std::string_view>(
     {"cohere",    "cohere2",  "deepseek_v2", "deepseek_v3", "gemma",    "gemma2",    "gemma3_text",
      "glm4",      "glm4_moe", "gpt_oss",     "granite",     "llama",    "mistral",   "mixtral",

@@ -6,7 +6,7 @@
 
 namespace tensorhaul::plan {
 
-// Puts a block of stored values into file order, merges the dimensions that can be, and chooses
+// Puts a copy of stored values into file order, merges the dimensions that can be, and chooses
 // its tile and read axis.
 void TileStored(Copy& copy);
 

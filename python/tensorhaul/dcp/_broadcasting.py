@@ -10,21 +10,21 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from .._arguments import Path, source_options
-from .._broadcast import broadcast_into
-from .._checkpoint import open_core
+from .._api.arguments import Path, source_options
+from .._api.checkpoint import open_core
+from .._arrays.frameworks import check_writable
+from .._arrays.targets import Parameter, TensorToFill
+from .._arrays.transfer import Read
+from .._dist.broadcast import broadcast_into
+from .._dist.communicator import Ranks
 from .._errors import InvalidArgumentError, UnsupportedError
-from .._frameworks import check_writable
-from .._matching import Source, Wish
-from .._ranks import Ranks
-from .._targets import Parameter, Target
-from .._transfer import Read
+from .._model.matching import Source, Wish
 from ._reader import finished, resolve, unplanned
 
 
-def _target(read: Read, whole: Any) -> Target:
+def _target(read: Read, whole: Any) -> TensorToFill:
     dtype = check_writable(read.destination, read.name)
-    return Target(Parameter(read.name, dtype, tuple(whole.shape)), read)
+    return TensorToFill(Parameter(read.name, dtype, tuple(whole.shape)), read)
 
 
 class BroadcastingTorchSaveReader(StorageReader):
@@ -80,7 +80,7 @@ class BroadcastingTorchSaveReader(StorageReader):
         ranks = Ranks.of_group(self.group, self.coordinator_rank)
         state = getattr(planner, "state_dict", {})
         resolved: list[tuple[ReadItem, Read]] = []
-        targets: list[Target] = []
+        targets: list[TensorToFill] = []
         with ranks.attempt():
             pairs = ((item, self._resolve(item, planner)) for item in plan.items)
             resolved = [(item, read) for item, read in pairs if read is not None]

@@ -14,14 +14,15 @@ from torch.distributed.checkpoint.metadata import STORAGE_TYPES, BytesStorageMet
 from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPlanner
 from torch.futures import Future
 
-from .. import _core, _frameworks
-from .._arguments import Path, source_options
-from .._checkpoint import open_core
-from .._convert import convert
+from .. import _core
+from .._api.arguments import Path, source_options
+from .._api.checkpoint import open_core
+from .._api.convert import convert
+from .._arrays import frameworks
+from .._arrays.transfer import Read, framework_dtype
 from .._errors import UnsupportedError
-from .._opaque import Opaque
-from .._transfer import Read, framework_dtype
-from .._values import build_tree
+from .._pickled.opaque import Opaque
+from .._pickled.values import build_tree
 from ._reader import EngineReader
 
 
@@ -88,7 +89,7 @@ class FileSystemReader(EngineReader):
             if not name.startswith(prefixes):
                 return torch.empty(0)
             info = self._checkpoint.info(name)
-            dtype = framework_dtype(self._checkpoint, name, info.dtype, _frameworks.named("torch"))
+            dtype = framework_dtype(self._checkpoint, name, info.dtype, frameworks.named("torch"))
             made = torch.empty(info.shape, dtype=dtype)
             reads.append(Read(name, made))
             return made

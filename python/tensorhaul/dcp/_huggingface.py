@@ -6,9 +6,9 @@ import torch
 from torch.distributed.checkpoint.metadata import STORAGE_TYPES, TensorStorageMetadata
 
 from .. import _core
-from .._arguments import Path, source_options
+from .._api.arguments import Path, source_options
+from .._arrays.transfer import Read, fill
 from .._errors import warn
-from .._transfer import Read, fill
 from ._reader import EngineReader, describe
 
 

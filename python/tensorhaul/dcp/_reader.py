@@ -21,13 +21,14 @@ from torch.distributed.checkpoint.planner import LoadPlan, LoadPlanner, ReadItem
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from .. import _core, _frameworks
-from .._arguments import Path
+from .. import _core
+from .._api.arguments import Path
+from .._api.indexing import Ranges
+from .._arrays import frameworks
+from .._arrays.targets import local_ranges
+from .._arrays.transfer import Read, fill
+from .._dist.placements import shard_order
 from .._errors import InvalidArgumentError
-from .._indexing import Ranges
-from .._placements import shard_order
-from .._targets import local_ranges
-from .._transfer import Read, fill
 
 
 def describe(tensors: Iterable[_core.TensorInfo]) -> dict[str, STORAGE_TYPES]:
@@ -45,7 +46,7 @@ def describe(tensors: Iterable[_core.TensorInfo]) -> dict[str, STORAGE_TYPES]:
 
 def _is_misplanned(target: Any) -> bool:
     """Whether it is a DTensor whose box torch's planner may get wrong."""
-    if not _frameworks.is_dtensor(target):
+    if not frameworks.is_dtensor(target):
         return False
     order = shard_order(target)
     strided = any(hasattr(placement, "split_factor") for placement in target.placements)

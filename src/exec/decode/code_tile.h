@@ -15,9 +15,9 @@ void CastFloats(DType from, const void* in, DType to, void* out, int64_t count,
 // A box of a grid of shape `grid`, in a tensor that differs from it by dimensions of size one.
 Box BoxWithin(const StoredTensor& tensor, const Dims& grid, const Box& box);
 
-// The stored bytes behind a box of codes or zero points. They lie in the worker's `codes` buffer
-// or in a window, so only the latest of these objects is valid. Rows count from the box's first,
-// and columns from the start of the whole row.
+// The stored bytes behind a box of codes or zero points. They lie in the thread's `codes` buffer
+// or in a mapped range, so only the latest of these objects is valid. Rows count from the box's
+// first, and columns from the start of the whole row.
 class CodeTile {
  public:
   // The box has size one in all but its last two dimensions.

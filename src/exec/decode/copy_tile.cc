@@ -28,7 +28,7 @@ void Fetch(const plan::Copy& copy, const Dims& shape, int64_t offset, std::byte*
   } while (Advance(index, shape));
 }
 
-// Where a tile's first value already lies, in memory or in a window; else null.
+// Where a tile's first value already lies, in memory or in a mapped range; else null.
 const std::byte* FindInPlace(const plan::Copy& copy, const Dims& shape, int64_t offset,
                              const TileContext& context) {
   const io::Source* const source = copy.chunk->source.get();
@@ -38,7 +38,7 @@ const std::byte* FindInPlace(const plan::Copy& copy, const Dims& shape, int64_t 
   const std::byte* const found =
       context.mapped_ranges->Find({source, offset, StridedExtent(shape, copy.strides) * width});
   if (found == nullptr || !copy.chunk->record) return found;
-  // The audit gets the same pieces as from Fetch.
+  // The integrity check gets the same pieces as from Fetch.
   const size_t piece_bytes =
       StridedExtent(Tail(shape, copy.read_axis), Tail(copy.strides, copy.read_axis)) * width;
   Dims index(copy.read_axis, 0);

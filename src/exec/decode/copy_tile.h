@@ -7,7 +7,7 @@
 
 namespace tensorhaul::exec {
 
-// What running a tile needs besides its block.
+// What running a tile needs besides its copy.
 struct TileContext {
   TileBuffers& buffers;
   IntegrityCheck& integrity;
@@ -16,11 +16,11 @@ struct TileContext {
   MappedRangeCache* mapped_ranges = nullptr;
 };
 
-// Reads one tile of a block of stored values, and puts it in its destination.
+// Reads one tile of a copy of stored values, and puts it in its destination.
 void RunStoredTile(const plan::Copy& copy, const Box& tile, const TileContext& context);
 
 // Where the bytes that a plan would copy already lie in order, or null. If that is in one of the
-// context's windows, it holds until their next use.
+// context's mapped ranges, it holds until their next use.
 const std::byte* FindWhole(const plan::Plan& plan, const TileContext& context);
 
 // Reads a box of a stored tensor into row-major memory, on this thread.

@@ -61,7 +61,7 @@ Decoder::Decoder(const Encoding& weight, const Box& box, DType dtype, const Tile
     : weight_(weight),
       dtype_(dtype),
       fetched_(FetchedBox(weight, box)),
-      // Without the windows, since the scales would move the one that holds the codes.
+      // Without the mapped ranges, since the scales would move the one that holds the codes.
       scales_(weight, fetched_, dtype, {context.buffers, context.integrity}),
       codes_(weight.codes, weight.shape, fetched_, context),
       expands_e4m3_(CanExpandE4m3(weight, dtype)),

@@ -57,7 +57,7 @@ class Decoder {
   int64_t tables_row_ = -1;
 };
 
-// Decodes one tile of a quantized block, and puts it in its destination.
+// Decodes one tile of a copy of a quantized weight, and puts it in its destination.
 void RunQuantizedTile(const plan::Copy& copy, const Box& tile, const TileContext& context);
 
 }  // namespace tensorhaul::exec

@@ -9,12 +9,12 @@
 namespace tensorhaul::exec {
 
 // The scales and zero points behind a box of a quantized weight, ready for use. They lie in the
-// worker's `scales` buffer. Rows count from the box's first, and columns from the start of the
+// thread's `scales` buffer. Rows count from the box's first, and columns from the start of the
 // whole row.
 class ScaleTile {
  public:
   // `box` has size one in all but its last two dimensions; for flat blocks it has rank 1. `dtype`
-  // is the output's. Overwrites the worker's `codes` buffer.
+  // is the output's. Overwrites the thread's `codes` buffer.
   ScaleTile(const quant::Encoding& weight, const Box& box, DType dtype, const TileContext& context);
 
   // Which of the fetched rows of scales serves a row of values.

@@ -40,12 +40,12 @@ bool KernelReadsHugePages() {
 // and the other ranks and the next run find the bytes in memory. The mapping is never touched, so
 // a truncated file cannot raise SIGBUS.
 bool ReadHugePage(int fd, int64_t offset, bool and_the_next) {
-  void* const window = mmap(nullptr, kHugePage, PROT_READ, MAP_SHARED, fd, offset);
-  if (window == MAP_FAILED) return false;
-  const bool done = madvise(window, kHugePage, MADV_HUGEPAGE) == 0 &&
-                    (and_the_next || madvise(window, kHugePage, MADV_RANDOM) == 0) &&
-                    Populate({static_cast<std::byte*>(window), kHugePage});
-  munmap(window, kHugePage);
+  void* const mapping = mmap(nullptr, kHugePage, PROT_READ, MAP_SHARED, fd, offset);
+  if (mapping == MAP_FAILED) return false;
+  const bool done = madvise(mapping, kHugePage, MADV_HUGEPAGE) == 0 &&
+                    (and_the_next || madvise(mapping, kHugePage, MADV_RANDOM) == 0) &&
+                    Populate({static_cast<std::byte*>(mapping), kHugePage});
+  munmap(mapping, kHugePage);
   return done;
 }
 

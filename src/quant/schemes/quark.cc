@@ -47,7 +47,7 @@ const Json& SpecOf(std::string_view module, const Specs& specs) {
   return *specs.otherwise;
 }
 
-// Each of these completes the description and returns the name of its block, or gives nothing if
+// Each of these completes the encoding and returns the name of its block, or gives nothing if
 // the spec is of a kind that we do not know.
 
 std::optional<std::string> FitBytes(Encoding& weight, const Json& spec,

@@ -13,7 +13,7 @@ from format_support import assert_same, dcp_load, report
 
 import tensorhaul
 from support import cli
-from tensorhaul._values import describe_tree
+from tensorhaul._pickled.values import describe_tree
 
 
 @pytest.fixture

@@ -29,7 +29,8 @@ from torch.distributed.tensor.placement_types import _StridedShard
 import tensorhaul
 import tensorhaul.transformers
 from support import HUB_MODEL, assert_same_bits, assert_same_tensors, write_folder
-from tensorhaul import _ranks, _staging, _transfer
+from tensorhaul._arrays import device_copy, transfer
+from tensorhaul._dist import communicator
 from tensorhaul.dcp import BroadcastingTorchSaveReader, DynamicMetaLoadPlanner
 
 
@@ -62,7 +63,7 @@ def folder(tmp_path_factory):
 
 def use_small_batches():
     """So that small tensors take every path: many batches, many rounds and a deep tree."""
-    _staging.BATCH_BYTES, _transfer.ROUND_BYTES, _ranks._FAN_OUT = 256, 500, 2
+    device_copy.BATCH_BYTES, transfer.ROUND_BYTES, communicator._FAN_OUT = 256, 500, 2
 
 
 def only_first(path):
@@ -126,9 +127,9 @@ def on_broadcasting(folder):
     assert rank != 2 or (target["up.bias"] == saved["up.bias"].numpy()).all()
 
     received = []
-    receive = _ranks.Ranks.receive
-    _ranks.Ranks.receive = lambda *a: (received.append(a[1].nbytes), receive(*a))
-    _staging.BATCH_BYTES = 1 << 16
+    receive = communicator.Ranks.receive
+    communicator.Ranks.receive = lambda *a: (received.append(a[1].nbytes), receive(*a))
+    device_copy.BATCH_BYTES = 1 << 16
     mesh = init_device_mesh("cpu", (3,))
     big = torch.load(folder / "big.pt")
     target = {"big": blank(big["big"], mesh, [Shard(1)])}
@@ -267,7 +268,7 @@ def on_dying(folder, victim, broadcast, midway):
     target = Net()
     dist.barrier()
     calls = iter(range(2, -1, -1))
-    owner, name = (_staging.Mover, "_move") if broadcast else (_transfer, "fill")
+    owner, name = (device_copy.BatchPump, "_move") if broadcast else (transfer, "fill")
     original = getattr(owner, name)
 
     def dying(*arguments):

@@ -6,15 +6,15 @@ from rank_support import write_fp8
 
 import tensorhaul
 from support import assert_same_bits, assert_same_tensors, random_bits
-from tensorhaul import _staging, _transfer
+from tensorhaul._arrays import device_copy, transfer
 
 GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"))
 
 
 @pytest.fixture(params=["cpu", GPU])
 def device(request, monkeypatch):
-    monkeypatch.setattr(_staging, "BATCH_BYTES", 1024)
-    monkeypatch.setattr(_transfer, "is_staged", lambda _: True)
+    monkeypatch.setattr(device_copy, "BATCH_BYTES", 1024)
+    monkeypatch.setattr(transfer, "is_staged", lambda _: True)
     return request.param
 
 
@@ -75,10 +75,10 @@ def test_a_buffer_is_reused_only_after_its_copy(tmp_path, monkeypatch):
         buffers.append(size)
         return torch.empty(size, dtype=torch.uint8)
 
-    monkeypatch.setattr(_staging, "BATCH_BYTES", 1024)
-    monkeypatch.setattr(_transfer, "is_staged", lambda _: True)
-    monkeypatch.setattr(_staging, "device_stream", lambda _: queue)
-    monkeypatch.setattr(_staging, "pinned", pinned)
+    monkeypatch.setattr(device_copy, "BATCH_BYTES", 1024)
+    monkeypatch.setattr(transfer, "is_staged", lambda _: True)
+    monkeypatch.setattr(device_copy, "device_stream", lambda _: queue)
+    monkeypatch.setattr(device_copy, "pinned", pinned)
     monkeypatch.setattr(torch.Tensor, "copy_", lambda *pair, **_: queue.copies.append(pair))
     loaded = tensorhaul.load(tmp_path / "a.pt")
     monkeypatch.undo()

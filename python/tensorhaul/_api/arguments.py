@@ -1,0 +1,50 @@
+"""Turns the forms that arguments may take into the ones that the core takes."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+from .. import _core
+from .._errors import InvalidArgumentError, WrongTypeError
+
+Path: TypeAlias = "str | os.PathLike[str]"
+Size: TypeAlias = "int | str"
+BlockSize: TypeAlias = "int | Sequence[int] | None"
+# A torch or NumPy dtype, or a name such as "bf16".
+DTypeLike: TypeAlias = Any
+
+
+def checked_path(path: Any, role: str = "the path") -> Path:
+    if not isinstance(path, str | bytes | os.PathLike):
+        raise WrongTypeError(f"{role} must be a str or a PathLike, not a {type(path).__name__}")
+    text = os.fsdecode(path)
+    if not text or "\0" in text:
+        raise InvalidArgumentError(f"{role} cannot be {text!r}")
+    return text
+
+
+def dtype_name(dtype: DTypeLike) -> str:
+    """torch's name for a dtype, without the module."""
+    if isinstance(dtype, type):
+        import numpy as np
+
+        dtype = np.dtype(dtype)
+    return _core.dtype_name(str(dtype))
+
+
+def byte_count(size: Size) -> int:
+    return _core.parse_size(size) if isinstance(size, str) else int(size)
+
+
+def source_options(
+    weights: Path | None = None,
+    variant: str | None = None,
+    block_size: BlockSize = None,
+    verify: bool = True,
+) -> _core.SourceOptions:
+    block = (block_size, block_size) if isinstance(block_size, int) else block_size
+    if block is not None and len(block) != 2:
+        raise InvalidArgumentError(f"block_size must be a number or (rows, columns), not {block}")
+    return _core.SourceOptions(os.fspath(weights or ""), variant or "", block, bool(verify))

@@ -1,0 +1,100 @@
+"""Loading when only one rank can see the files: it reads, and sends each rank its own part."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, TypeAlias
+
+from .. import _core
+from .._api.indexing import Ranges
+from .._arrays import device_copy, transfer
+from .._arrays.device_copy import Step
+from .._arrays.targets import TensorToFill
+from .._errors import InvalidArgumentError
+from .._model.matching import Report, Source, Wish, match
+from .communicator import Ranks
+
+# What a rank wants filled, and what it holds of each parameter.
+_RankRequest: TypeAlias = tuple[Wish, list[Ranges | None]]
+
+
+class _RankSchedule(NamedTuple):
+    """What the coordinator tells a rank. All ranks have the same number of rounds."""
+
+    rounds: list[list[Step]]
+    report: Report
+
+
+def _plan(
+    source: Source, wishes: Mapping[int, _RankRequest], threads: int | None
+) -> tuple[_core.BatchReader, dict[int, _RankSchedule]]:
+    """The first of the wishes is that of the rank that reads."""
+    matched: dict[Wish, tuple[dict[int, _core.View], Report]] = {}
+    requests = []
+    owners = []
+    reports = {}
+    for rank, (wish, ranges) in wishes.items():
+        parameters = wish.parameters
+        if wish not in matched:
+            found, report = match(source, wish, threads)
+            views = {i: _core.View(found.checkpoint, parameters[i].name) for i in found.to_read}
+            matched[wish] = views, report
+        views, report = matched[wish]
+        requests += [(view, parameters[i].dtype, ranges[i], rank) for i, view in views.items()]
+        owners += [(rank, i) for i in views]
+        reports[rank] = report
+    reader = _core.BatchReader(requests, device_copy.BATCH_BYTES, threads)
+    rounds = device_copy.schedule(reader, owners, list(wishes), transfer.ROUND_BYTES)
+    return reader, {rank: _RankSchedule(rounds[rank], report) for rank, report in reports.items()}
+
+
+def broadcast_into(
+    targets: Sequence[TensorToFill],
+    wish: Wish,
+    open_source: Callable[[], Source],
+    threads: int | None,
+    ranks: Ranks,
+    prepare: Callable[[Report], Sequence[TensorToFill]] | None = None,
+) -> Report:
+    """The first of the ranks opens the source. `prepare` may replace the targets once they match.
+
+    A rank that has an error already must still call this, so that the others hear of it.
+    """
+    if len(ranks.sets) > 1:
+        with ranks.attempt():
+            raise InvalidArgumentError(
+                "the DTensors lie on several meshes; pass group= to broadcast"
+            )
+    ranks.agree()
+    coordinator, *others = ranks.sets[0] if ranks.sets else [ranks.rank]
+    request = wish, [target.read.ranges for target in targets]
+    reader = None
+    order: _RankSchedule | None
+    if ranks.rank == coordinator:
+        wishes = {coordinator: request} | {rank: ranks.receive_object(rank) for rank in others}
+        orders: dict[int, _RankSchedule] = {}
+        if ranks.error is None and None not in wishes.values():
+            with ranks.attempt():
+                reader, orders = _plan(open_source(), wishes, threads)
+        for rank in others:
+            ranks.send_object(orders.get(rank), rank)
+        order = orders.get(coordinator)
+    else:
+        ranks.send_object(request if ranks.error is None else None, coordinator)
+        order = ranks.receive_object(coordinator)
+    if order is not None:
+        with ranks.attempt():
+            ready = targets if prepare is None else prepare(order.report)
+            destinations = [target.read.destination for target in ready]
+            largest = max((step.size for steps in order.rounds for step in steps), default=0)
+            mover = device_copy.BatchPump(destinations, largest, ranks, reader, threads)
+    ranks.agree()
+    assert order is not None
+    for steps in order.rounds:
+        mover.run(steps)
+        if steps is order.rounds[-1] and reader is not None and ranks.error is None:
+            with ranks.attempt():
+                reader.finish(threads)
+        ranks.agree()
+    transfer.mark_changed(destinations)
+    return order.report

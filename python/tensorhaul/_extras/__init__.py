@@ -1,0 +1,1 @@
+"""Packed buffers and activation files."""

@@ -1,0 +1,124 @@
+"""Block files of activations that are larger than memory."""
+
+from __future__ import annotations
+
+import operator
+import os
+import threading
+from collections.abc import Iterable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from .. import _core
+from .._api.arguments import Path
+from .._arrays import frameworks
+from .._errors import UnsupportedError, WrongTypeError
+
+if TYPE_CHECKING:
+    import torch
+
+
+def block_path(data_dir: Path, quant_target: str, layer_idx: int) -> str:
+    return os.path.join(data_dir, f"block_{layer_idx}_{quant_target}_in.pkl")
+
+
+class ActivationWriter:
+    """Appends batches to the file that `save_ptq_inps` would write, as they are produced.
+
+    The file appears, or replaces the old one, only on `close`. A `with` block closes the writer,
+    or discards its batches if the block raises.
+    """
+
+    def __init__(
+        self, data_dir: Path, quant_target: str, layer_idx: int, *, threads: int | None = None
+    ) -> None:
+        self.path = block_path(data_dir, quant_target, layer_idx)
+        self._writer = _core.ActivationWriter(self.path, threads)
+        self._lock = threading.Lock()
+        self._finished = False
+
+    @property
+    def rows(self) -> int:
+        with self._lock:
+            return self._writer.rows
+
+    def append(self, batch: frameworks.Array) -> None:
+        """Writes a tensor or array. One whose dtype or trailing shape differs is refused."""
+        memory, dtype = frameworks.of(batch, "batch").readable(batch, "batch")
+        with self._lock:
+            self._writer.append(memory, dtype)
+
+    def close(self) -> None:
+        """Syncs the file and publishes it. It is an error if there was no batch."""
+        with self._lock:
+            if not self._finished:
+                self._writer.commit()
+                self._finished = True
+
+    def discard(self) -> None:
+        """Drops the batches, unless the writer is closed. An older file stays as it was."""
+        with self._lock:
+            self._writer.discard()
+            self._finished = True
+
+    def __enter__(self) -> ActivationWriter:
+        return self
+
+    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
+        if error_type is None:
+            self.close()
+        else:
+            self.discard()
+
+
+class ActivationReader:
+    """Reads a block file in mini-batches. `len` is its number of rows."""
+
+    def __init__(self, data_dir: Path, quant_target: str, layer_idx: int) -> None:
+        self.path = block_path(data_dir, quant_target, layer_idx)
+        self._reader = _core.ActivationReader(self.path)
+        framework = frameworks.named("torch")
+        self.shape = framework.shape(self._reader.shape)
+        self.dtype: torch.dtype = framework.dtype(self._reader.dtype)
+        if self.dtype is None:
+            raise UnsupportedError(f"{self.path}: torch has no dtype {self._reader.dtype}")
+
+    def __len__(self) -> int:
+        return self.shape[0]
+
+    def batches(
+        self,
+        batch_size: int,
+        indices: Iterable[int] | torch.Tensor | None = None,
+        *,
+        device: Any = "cpu",
+        read_ahead: bool = True,
+        threads: int | None = None,
+    ) -> Iterator[torch.Tensor]:
+        """Yields new tensors of `batch_size` rows: all in order, or those at `indices`.
+
+        With `read_ahead`, the next batch is read while the caller works on this one. A pass that
+        takes each row once checks the file's checksum before it yields its last batch.
+        """
+        rows = None if indices is None else _row_numbers(indices)
+        return self._tensors(self._reader.batches(batch_size, rows, read_ahead, threads), device)
+
+    def _tensors(self, batches: _core.ActivationBatches, device: Any) -> Iterator[torch.Tensor]:
+        import torch
+
+        for rows, octets in iter(batches.next, None):
+            shape = (rows, *self.shape[1:])
+            if octets.size == 0:
+                yield torch.empty(shape, dtype=self.dtype, device=device)
+            else:
+                yield torch.from_numpy(octets).view(self.dtype).view(shape).to(device)
+
+
+def _row_numbers(indices: Any) -> list[int]:
+    numbers = indices.tolist() if frameworks.is_array(indices) else indices
+    try:
+        numbers = list(numbers)
+        if any(isinstance(number, bool) for number in numbers):
+            raise TypeError("a mask is not one")
+        return [operator.index(number) for number in numbers]
+    except TypeError as error:
+        raise WrongTypeError(f"indices must be a sequence of row numbers: {error}") from error

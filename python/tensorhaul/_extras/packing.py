@@ -1,0 +1,284 @@
+"""The hooks of the native packer, for the objects that it does not take or make by itself."""
+
+from __future__ import annotations
+
+import ast
+import dataclasses
+import datetime
+import decimal
+import enum
+import math
+import pickle
+import sys
+import uuid
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from .._arrays.frameworks import is_plain_dense, is_torch
+from .._errors import CorruptError, InvalidArgumentError, UnsupportedError, WrongTypeError
+
+if TYPE_CHECKING:
+    import torch
+
+_TENSORDICT = "__tq_tensordict__"
+_EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.timezone.utc)
+
+# Every release of torch has these in DLPack. The others cross it as integers.
+_COMMON = ("float32", "int64", "bool", "uint8", "int32", "float16", "float64", "int8", "int16")
+_COMMON_COMPLEX = ("complex64", "complex128")
+_UNSIGNED = ("uint16", "uint32", "uint64")
+_FP8 = ("float8_e4m3fn", "float8_e5m2", "float8_e4m3fnuz", "float8_e5m2fnuz", "float8_e8m0fnu")
+_DIRECT = (*_COMMON, "bfloat16", *_COMMON_COMPLEX)
+_CARRIED = (*_UNSIGNED, *_FP8, "float4_e2m1fn_x2", "complex32")
+
+
+class Form(enum.IntEnum):
+    """The first item of what `adapt` returns. The comments list the others."""
+
+    SUBSTITUTE = 0  # the value to encode instead
+    TENSOR = 1  # a plain tensor on the CPU
+    ARRAY = 2  # row-major bytes, dtype name, shape, whether it is torch's
+    NESTED = 3  # plain tensors on the CPU, whether the layout is jagged
+    PICKLE = 4  # bytes, whether the object is callable
+    TIMESTAMP = 5  # seconds, nanoseconds
+
+
+Adapted = tuple[Any, ...]
+# A dtype, its name, and the integer dtype that carries it, if any.
+DTypeRow = tuple[Any, str, Any]
+
+
+def numpy_dtypes() -> list[DTypeRow]:
+    return [(np.dtype(name), name, None) for name in (*_COMMON, *_COMMON_COMPLEX, *_UNSIGNED)]
+
+
+def torch_interface(required: bool) -> tuple[Any, ...] | None:
+    if not required and "torch" not in sys.modules:
+        return None
+    try:
+        import torch
+    except ImportError as error:
+        raise UnsupportedError("the value holds a tensor, but torch is not installed") from error
+    integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+    rows: list[DTypeRow] = [(getattr(torch, name), name, None) for name in _DIRECT]
+    for name in _CARRIED:
+        if (dtype := getattr(torch, name, None)) is not None:
+            rows.append((dtype, name, integers[dtype.itemsize]))
+    dlpack: Any = torch.utils.dlpack
+    # The public from_dlpack is this behind a slow test for the kind of its argument.
+    from_capsule = getattr(torch._C, "_from_dlpack", dlpack.from_dlpack)
+    return torch.Tensor, torch.nn.Parameter, dlpack.to_dlpack, from_capsule, rows
+
+
+def as_bytes(buffer: Any, role: str, index: int) -> memoryview:
+    """A buffer's own memory, or an error that says why it has none to use."""
+    try:
+        view = memoryview(buffer.numpy() if hasattr(buffer, "numpy") else buffer)
+    except (TypeError, ValueError, RuntimeError, BufferError) as error:
+        raise WrongTypeError(
+            f"{role} {index} is a {type(buffer).__name__} with no bytes on the CPU: {error}"
+        ) from error
+    if not view.c_contiguous:
+        raise InvalidArgumentError(f"{role} {index} is not contiguous")
+    return view
+
+
+def dumps(value: object) -> bytes:
+    try:
+        return pickle.dumps(value, protocol=5)
+    except (pickle.PicklingError, TypeError, AttributeError, RecursionError) as error:
+        raise WrongTypeError(f"a {type(value).__name__} cannot be pickled: {error}") from error
+
+
+loads = pickle.loads
+
+
+def adapt(value: Any) -> Adapted:
+    """How to encode a value, by the rules of msgspec and TransferQueue."""
+    if is_torch(value):
+        return _adapt_tensor(value)
+    if isinstance(value, np.ndarray):
+        return _adapt_array(value)
+    tensordict = sys.modules.get("tensordict")
+    if tensordict is not None and tensordict.is_tensor_collection(value):
+        return _adapt_tensordict(value, tensordict)
+    if isinstance(value, datetime.datetime) and value.utcoffset() is not None:
+        seconds, rest = divmod(value - _EPOCH, datetime.timedelta(seconds=1))
+        return Form.TIMESTAMP, seconds, rest.microseconds * 1000
+    if (plain := _plain(value)) is not value:
+        return Form.SUBSTITUTE, plain
+    if callable(value):
+        try:
+            import cloudpickle  # type: ignore[import-untyped, import-not-found, unused-ignore]
+        except ImportError:
+            return Form.PICKLE, dumps(value), True
+        return Form.PICKLE, cloudpickle.dumps(value), True
+    return _pickled(value)
+
+
+def _pickled(value: object) -> Adapted:
+    return Form.PICKLE, dumps(value), False
+
+
+def _plain(value: Any) -> Any:
+    """The built-in value that stands for this one on the wire, or the value itself."""
+    if isinstance(value, dict):
+        return dict(value.items())
+    if isinstance(value, set | frozenset):
+        return list(value)
+    if isinstance(value, bytearray | memoryview):
+        return bytes(value)
+    if isinstance(value, enum.Enum):
+        return value.value
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
+        names = [field.name for field in dataclasses.fields(value)]
+        return {name: getattr(value, name) for name in names if hasattr(value, name)}
+    if isinstance(value, datetime.date | datetime.time):
+        return value.isoformat().replace("+00:00", "Z")
+    if isinstance(value, datetime.timedelta):
+        return _duration(value)
+    if isinstance(value, uuid.UUID | decimal.Decimal):
+        return str(value)
+    return value
+
+
+def _duration(value: datetime.timedelta) -> str:
+    """ISO 8601, in days and seconds."""
+    size = abs(value)
+    seconds = f"{size.seconds}.{size.microseconds:06}".rstrip("0").rstrip(".")
+    days = f"{size.days}D" if size.days or not size else ""
+    return ("-P" if value.days < 0 else "P") + days + (f"T{seconds}S" if seconds != "0" else "")
+
+
+def _adapt_tensor(tensor: torch.Tensor) -> Adapted:
+    import torch
+
+    if tensor.is_meta:
+        raise InvalidArgumentError("a tensor is on the meta device, so it has no values to encode")
+    name = str(tensor.dtype).removeprefix("torch.")
+    known = name in _DIRECT or name in _CARRIED
+    if tensor.is_nested and known:
+        parts = tensor.detach().cpu().unbind()
+        resolved = [part.resolve_conj().resolve_neg() for part in parts]
+        return Form.NESTED, resolved, tensor.layout is not torch.strided
+    if not is_plain_dense(tensor):
+        return _pickled(tensor)
+    plain = tensor.detach().as_subclass(torch.Tensor).resolve_conj().resolve_neg()
+    if known:
+        return Form.TENSOR, plain.cpu()
+    integers = plain.view(getattr(torch, f"int{8 * tensor.dtype.itemsize}"))
+    return Form.ARRAY, integers.cpu().contiguous(), name, tuple(tensor.shape), True
+
+
+def _adapt_array(array: np.ndarray[Any, Any]) -> Adapted:
+    dtype = array.dtype
+    name = str(dtype)
+    try:
+        named = not dtype.hasobject and np.dtype(name) == dtype
+    except (TypeError, ValueError, SyntaxError):
+        named = False
+    if not named or dtype.itemsize == 0 or isinstance(array, np.ma.MaskedArray):
+        return _pickled(array)
+    octets = np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return Form.ARRAY, octets, name, array.shape, False
+
+
+def _adapt_tensordict(value: Any, tensordict: Any) -> Adapted:
+    # Tensor classes, and stacks of objects or of unlike keys, hold more than their items show.
+    hidden = any(getattr(value, flag, False) for flag in ("_is_non_tensor", "_has_exclusive_keys"))
+    if not isinstance(value, tensordict.TensorDictBase) or hidden:
+        return _pickled(value)
+    data = {}
+    for key, entry in value.items():
+        # A TensorDict wraps a string again by itself.
+        wrapped = isinstance(entry, getattr(tensordict, "NonTensorData", ()))
+        data[key] = entry.data if wrapped and type(entry.data) is str else entry
+    return Form.SUBSTITUTE, {_TENSORDICT: True, "batch_size": list(value.batch_size), "data": data}
+
+
+def _check_size(frame: memoryview, dtype: str, width: int, shape: Sequence[int]) -> None:
+    if len(frame) != width * math.prod(shape):
+        raise CorruptError(
+            f"an array of {dtype!r} with the shape {list(shape)} cannot have {len(frame)} bytes"
+        )
+
+
+def make_tensor(frame: memoryview, name: str, shape: Sequence[int]) -> torch.Tensor:
+    """For the empty tensors, the rare dtypes, and misaligned complex128."""
+    import torch
+
+    # Not getattr, with which torch imports some of its modules.
+    dtype = vars(torch).get(name)
+    if not isinstance(dtype, torch.dtype) or str(dtype).startswith(("torch.qint", "torch.quint")):
+        raise UnsupportedError(f"a tensor has the dtype {name!r}, which torch has no plain form of")
+    _check_size(frame, name, dtype.itemsize, shape)
+    if not frame:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    octets = torch.frombuffer(frame, dtype=torch.uint8)
+    # torch moves these with instructions that fault on an unaligned address.
+    if dtype is torch.complex128:
+        octets = octets.clone()
+    return octets.view(dtype).view(tuple(shape))
+
+
+def _numpy_dtype(name: str) -> np.dtype[Any]:
+    if name.startswith(("bfloat", "float8", "float6", "float4", "int4", "uint4", "int2", "uint2")):
+        import ml_dtypes  # noqa: F401  (It registers these names.)
+    try:
+        dtype: np.dtype[Any] = np.dtype(ast.literal_eval(name) if name[:1] in "[{" else name)
+    except (TypeError, ValueError, SyntaxError, RecursionError, OverflowError) as error:
+        raise CorruptError(f"an array has the dtype {name[:100]!r}, which NumPy lacks") from error
+    if dtype.hasobject or dtype.subdtype is not None:
+        raise CorruptError(f"an array has the dtype {name[:100]!r}, which bytes cannot hold")
+    return dtype
+
+
+def make_array(frame: memoryview, name: str, shape: Sequence[int], scalar: bool) -> Any:
+    dtype = _numpy_dtype(name)
+    # An empty string scalar is pickled with one character of padding.
+    if scalar and dtype.itemsize == 0 and dtype.kind in "SU":
+        return dtype.type()
+    _check_size(frame, name, dtype.itemsize, shape)
+    if not frame:
+        return np.empty(shape, dtype)
+    array = np.frombuffer(frame, dtype).reshape(shape)
+    return array[()] if scalar else array
+
+
+def make_nested(components: list[torch.Tensor], jagged: bool) -> torch.Tensor:
+    import torch
+
+    try:
+        layout = torch.jagged if jagged else torch.strided
+        return torch.nested.as_nested_tensor(components, layout=layout)
+    except RuntimeError as error:
+        raise CorruptError(f"the components do not make a nested tensor: {error}") from error
+
+
+def make_datetime(seconds: int, nanoseconds: int) -> datetime.datetime:
+    try:
+        return _EPOCH + datetime.timedelta(seconds=seconds, microseconds=round(nanoseconds / 1000))
+    except OverflowError as error:
+        raise CorruptError(f"a timestamp of {seconds} seconds is out of range") from error
+
+
+def make_tensordict(marked: dict[Any, Any]) -> Any:
+    """A TensorDict, if the map is one and the package is installed; else the map."""
+    if marked.keys() != {_TENSORDICT, "batch_size", "data"} or marked[_TENSORDICT] is not True:
+        return marked
+    try:
+        import tensordict  # type: ignore[import-untyped, import-not-found, unused-ignore]
+    except ImportError:
+        return marked
+    try:
+        size = marked["batch_size"]
+        data = dict(marked["data"])
+        for key, entry in data.items():
+            # TransferQueue writes the fields of a NonTensorData.
+            if isinstance(entry, dict) and entry.get("_is_non_tensor") is True:
+                data[key] = tensordict.NonTensorData(data=entry["data"], batch_size=size)
+        return tensordict.TensorDict(data, batch_size=size)
+    except (RuntimeError, TypeError, ValueError, KeyError) as error:
+        raise CorruptError(f"a TensorDict is inconsistent: {error}") from error
