@@ -129,9 +129,9 @@ void AtomicOutput::PublishFile(const ReplaceRules& rules) {
 }
 
 void AtomicOutput::PublishFolder(const ReplaceRules& rules) {
-  const fs::path output = work_ / "new";
-  SyncFolderTree(output);
+  SyncFolderTree(work_ / "new");
   work::LockForPublishing(work_, target_, shown_.string());
+  const fs::path output = work_ / "new";
   const EntryNames outdated = rules.check ? rules.check() : EntryNames();
   CopyPermissions(target_, output);
   if (IsPresent(target_)) {

@@ -1,13 +1,11 @@
 #include "io/local/publish_lock.h"
 
-#include <unistd.h>
-
 #include <algorithm>
 #include <chrono>
+#include <cstdio>
 #include <thread>
 
 #include "base/fail.h"
-#include "io/local/folder.h"
 #include "io/local/folder_edits.h"
 #include "io/local/work_folder.h"
 
@@ -17,67 +15,68 @@ namespace {
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
-// A mount point may have another name and parent for each writer, so its lock lies inside it.
-std::string InnerLockName() { return fmt::format("{}lock", kPrefix); }
-
-std::string OuterLockName(const fs::path& work) {
-  return work.filename().string().substr(0, PrefixFor({}).size() - 1) + ".lock";
-}
-
-fs::path LockPath(const fs::path& work, const fs::path& target) {
-  const fs::path parent = target.parent_path();
-  const bool inside =
-      IsFolder(target) && (IsMountPoint(target) || access(parent.c_str(), W_OK) != 0);
-  return inside ? target / InnerLockName() : parent / OuterLockName(work);
-}
-
-// Frees the lock if its holder has died, or if someone has removed the holder's work folder.
-void FreeIfAbandoned(const fs::path& lock, const fs::path& target, bool has_waited_long) {
-  for (const std::string& holder : EntriesOf(lock)) {
-    // A work folder may move into the target, but never out of it.
-    if (!IsPresent(target.parent_path() / holder) && !IsPresent(target / holder)) {
-      rmdir((lock / holder).c_str());
-    } else if (has_waited_long || holder.ends_with(MachineMark())) {
-      // Where flock holds only on one machine, a live run elsewhere would pass for a dead one.
-      Recover(target);
-    }
-  }
-}
-
-}  // namespace
-
-void LockForPublishing(const fs::path& work, const fs::path& target,
-                       const std::string& shown_name) {
-  const fs::path lock = LockPath(work, target);
-  const fs::path ticket = work / "ticket";
-  MakeFolder(ticket);
-  MakeFolder(ticket / work.filename());
+// Calls `attempt` until it succeeds, while the run in the way may still let go.
+template <typename Attempt>
+void WaitFor(const fs::path& target, const std::string& shown_name, const Attempt& attempt) {
   const auto start = std::chrono::steady_clock::now();
-  for (auto pause = 1ms;; pause = std::min(2 * pause, 100ms)) {
-    const int error = TryRename(ticket, lock);
-    if (error == 0) return;
-    // In a sticky folder such as /tmp, another user's lock gives EPERM.
-    if (error != ENOTEMPTY && error != EEXIST && (error != EPERM || !IsPresent(lock))) {
-      FailSystem(shown_name, "lock the folder", error);
-    }
+  for (auto pause = 1ms; !attempt(); pause = std::min(2 * pause, 100ms)) {
     const auto waited = std::chrono::steady_clock::now() - start;
     if (waited > 60s) {
       Fail(ErrorKind::kExists, shown_name,
-           "another run has been replacing this folder for a minute; if none is alive, remove {}",
-           Quoted(lock.string()));
+           "another run has been replacing this folder for a minute, or another user's was killed "
+           "at it");
     }
-    FreeIfAbandoned(lock, target, waited > 20s);
+    // Not sooner, since where flock holds only on one machine, a live run passes for a dead one.
+    if (waited > 10s) Recover(target);
     std::this_thread::sleep_for(pause);
   }
 }
 
-void UnlockPublishing(const fs::path& work) {
-  const fs::path home = work.parent_path();
-  const std::string outer = OuterLockName(work);
-  for (const fs::path& lock : {home / outer, home.parent_path() / outer, home / InnerLockName()}) {
-    // The second call fails if the next run has the lock by then.
-    if (rmdir((lock / work.filename()).c_str()) == 0) rmdir(lock.c_str());
+// False if another run has that name.
+bool TryTake(fs::path& work, const fs::path& lock, const std::string& shown_name) {
+  const int error = TryRename(work, lock);
+  if (error == 0) work = lock;
+  // In a sticky folder such as /tmp, another user's lock gives EPERM.
+  if (error == ENOTEMPTY || error == EEXIST || (error == EPERM && IsPresent(lock))) return false;
+  // Some mounted buckets rename only files, and SMB renames no folder that holds an open file.
+  const bool cannot_rename =
+      IsUnsupportedRename(error) || error == EMFILE || error == EACCES || error == EBUSY;
+  if (error != 0 && !cannot_rename) FailSystem(shown_name, "lock the folder", error);
+  return true;
+}
+
+}  // namespace
+
+void LockForPublishing(fs::path& work, const fs::path& target, const std::string& shown_name) {
+  const fs::path beside = target.parent_path() / (PrefixFor(target) + std::string(kPublishing));
+  const fs::path inside = target / kPublishingInside;
+  if (work.parent_path() != target) {
+    WaitFor(target, shown_name, [&] { return TryTake(work, beside, shown_name); });
+    WaitFor(target, shown_name, [&] { return !IsPresent(inside); });
+    return;
   }
+  WaitFor(target, shown_name, [&] {
+    if (IsPresent(beside) || !TryTake(work, inside, shown_name)) return false;
+    if (!IsPresent(beside)) return true;
+    work = UnlockPublishing(work);
+    return false;
+  });
+}
+
+void MoveIntoTarget(fs::path& work, const fs::path& target) {
+  const std::string name = target.string();
+  WaitFor(target, name, [&] { return TryTake(work, target / kPublishingInside, name); });
+  if (work.parent_path() != target) FailSystem(name, "move into place", EBUSY);
+}
+
+fs::path UnlockPublishing(const fs::path& work) {
+  std::string name = work.filename().string();
+  if (!name.ends_with(kPublishing)) return work;
+  const fs::path home = work.parent_path();
+  name = name == kPublishingInside ? PrefixFor(home)
+                                   : name.substr(0, name.size() - kPublishing.size());
+  const fs::path unlocked = home / (name + UniqueEnding());
+  return std::rename(work.c_str(), unlocked.c_str()) == 0 ? unlocked : work;
 }
 
 }  // namespace tensorhaul::io::work

@@ -3,17 +3,23 @@
 #include <filesystem>
 #include <string>
 
-// Lets one run at a time replace a folder. The lock is a hidden folder whose one entry is named
-// after the holder's work folder. Renaming a folder onto one that is not empty fails on every file
-// system, so it holds between machines too, where flock may not. A run that is killed keeps it
-// until its work folder is recovered.
+// Lets one run at a time replace a folder. A run takes the lock by renaming its work folder to a
+// name that all runs agree on. Renaming a folder onto one that is not empty fails on every file
+// system, so this holds between machines too, where flock may not. A run that is killed keeps the
+// lock until its work folder is recovered.
+//
+// There is one such name beside the target and one inside it. The one beside it has priority.
 namespace tensorhaul::io::work {
 
 // Waits for the lock of `target`, and throws after a minute. Messages call the target `shown_name`.
-void LockForPublishing(const std::filesystem::path& work, const std::filesystem::path& target,
+// It goes on without the lock on a file system that cannot rename the work folder.
+void LockForPublishing(std::filesystem::path& work, const std::filesystem::path& target,
                        const std::string& shown_name);
 
-// Does nothing unless the run of this work folder holds a lock.
-void UnlockPublishing(const std::filesystem::path& work);
+// Moves a work folder from beside the target into it, and keeps the lock.
+void MoveIntoTarget(std::filesystem::path& work, const std::filesystem::path& target);
+
+// Releases the lock if this work folder is it. Returns where the folder is then.
+std::filesystem::path UnlockPublishing(const std::filesystem::path& work);
 
 }  // namespace tensorhaul::io::work

@@ -9,7 +9,6 @@
 #include <chrono>
 #include <cstdio>
 #include <map>
-#include <random>
 #include <set>
 #include <vector>
 
@@ -30,9 +29,12 @@ using Names = std::vector<std::string>;
 
 fs::path AsideFolder(const fs::path& work, const fs::path& target) {
   constexpr size_t kLongest = 200;
+  // The lock file's age tells this run from others, and stays the same if recovery is repeated.
+  std::error_code ignored;
+  const auto made = fs::last_write_time(work / "lock", ignored).time_since_epoch().count();
   return work.parent_path() / fmt::format("{}.recovered-{:08x}",
                                           target.filename().string().substr(0, kLongest),
-                                          Crc32(AsBytes(work.filename().string())));
+                                          Crc32(AsBytes(std::to_string(made))));
 }
 
 // A mount point cannot be renamed, and renaming the current folder would strand its users.
@@ -221,8 +223,8 @@ void YieldToLaterFiles(const fs::path& work, const fs::path& target) {
 }
 
 // What cannot be removed now is no reason to fail, and a later run tries again.
-void Discard(const fs::path& work, Descriptor& lock) {
-  UnlockPublishing(work);
+void Discard(const fs::path& finished, Descriptor& lock) {
+  const fs::path work = UnlockPublishing(finished);
   std::error_code ignored;
   for (const std::string& name : EntriesOf(work)) {
     if (name != "lock") fs::remove_all(work / name, ignored);
@@ -254,6 +256,11 @@ bool IsPublishing(const fs::path& work) {
                              [&](const char* name) { return IsPresent(work / name); });
 }
 
+// Whether the work folder `name` in `folder` has this target.
+bool IsFor(const fs::path& target, const fs::path& folder, const std::string& name) {
+  return name.starts_with(PrefixFor(target)) || (folder == target && name == kPublishingInside);
+}
+
 // Returns the number of the folder's entries that it looked at.
 int64_t RecoverIn(const fs::path& folder, const fs::path& target) {
   if (access(folder.c_str(), W_OK) != 0) return 0;
@@ -262,7 +269,7 @@ int64_t RecoverIn(const fs::path& folder, const fs::path& target) {
   for (const std::string& name : FindWorkFolders(folder, kPrefix, &entries)) {
     if (machine.empty()) machine = MachineMark();
     const fs::path work = folder / name;
-    const bool same_target = name.starts_with(PrefixFor(target));
+    const bool same_target = IsFor(target, folder, name);
     // On some clusters a lock holds only on its own machine, where the neighbour may be alive.
     if (!same_target && !name.ends_with(machine)) continue;
     // Only our own user's folders are trusted to say what should be moved.
@@ -288,11 +295,9 @@ int64_t RecoverIn(const fs::path& folder, const fs::path& target) {
 
 fs::path Create(const fs::path& target, const std::string& shown_name, Descriptor& lock) {
   const fs::path home = MustFillInPlace(target) ? target : target.parent_path();
-  std::random_device random;
   // Another run may take the folder for a dead one's before we have locked it.
   for (int attempt = 0;; ++attempt) {
-    fs::path work = home / fmt::format("{}{:08x}{:08x}{}", PrefixFor(target), random(), random(),
-                                       MachineMark());
+    fs::path work = home / (PrefixFor(target) + UniqueEnding());
     try {
       MakeFolder(work);
     } catch (const Error& error) {
@@ -317,15 +322,14 @@ void ReplaceFolder(fs::path& work, const fs::path& target, const EntryNames& out
   for (const std::string& name : ListFolder(target)) {
     if (outdated.contains(name)) {
       entries.outdated.push_back(name);
-    } else if (name != work.filename()) {
+    } else if (name != work.filename() && name != kPublishingInside) {
       entries.Decide(target, work / "new", name);
     }
   }
   if (work.parent_path() != target) {
     const auto can_follow = [&](const std::string& name) { return CanChangeParent(target / name); };
     if (std::ranges::all_of(entries.keep, can_follow) && Exchange(work, target, entries)) return;
-    Rename(work, target / work.filename());
-    work = target / work.filename();
+    MoveIntoTarget(work, target);
   }
   SyncFolder(target);
   WriteNames(work / "outdated", entries.outdated);
@@ -367,8 +371,9 @@ void CheckNotMovedAway(const fs::path& target) {
 }
 
 void CheckNotHalfFilled(const fs::path& target) {
-  for (const std::string& name : FindWorkFolders(target, PrefixFor(target))) {
+  for (const std::string& name : FindWorkFolders(target, kPrefix)) {
     const fs::path work = target / name;
+    if (!IsFor(target, target, name)) continue;
     if (!Exists(work / "outdated") && !Exists(work / "filling")) continue;
     const auto is_left = [&](const std::string& entry) { return IsFile(work / "new" / entry); };
     if (std::ranges::none_of(EntriesOf(work / "new"), is_left)) continue;

@@ -9,7 +9,6 @@
 
 // The hidden folder in which an output is built, and whose contents say how far its publishing got:
 //   lock      held while its run lives
-//   ticket    what becomes the target's publish lock
 //   new       the output; after an exchange of folders, the old one
 //   old       the old folder, where two renames stand in for an exchange
 //   replaced  the entries of `old` or `new` that may go; any other belongs in the target
@@ -33,7 +32,8 @@ void ReplaceFolder(std::filesystem::path& work, const std::filesystem::path& tar
 void FinishOrRollBack(const std::filesystem::path& work, const std::filesystem::path& target,
                       Descriptor& lock);
 
-// Settles those of the target's dead runs, and removes unpublished ones of its dead neighbours.
+// Finishes or rolls back the target's dead runs, and removes unpublished ones of its dead
+// neighbours.
 void Recover(const std::filesystem::path& target);
 // The same for a file, which a dead run cannot have left half published. In a crowded folder it
 // does nothing if this thread has just looked there, so that its cost does not grow with the

@@ -50,6 +50,11 @@ std::string MachineMark() {
   return fmt::format("-{:08x}", boot.empty() ? std::random_device()() : Crc32(AsBytes(boot)));
 }
 
+std::string UniqueEnding() {
+  std::random_device random;
+  return fmt::format("{:08x}{:08x}{}", random(), random(), MachineMark());
+}
+
 std::vector<std::string> EntriesOf(const fs::path& folder) {
   std::vector<std::string> names;
   ForEachEntry(folder, [&](std::string_view name) { names.emplace_back(name); });
