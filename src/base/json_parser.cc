@@ -1,4 +1,7 @@
+#include <iconv.h>
 #include <simdjson.h>
+
+#include <cerrno>
 
 #include "base/fail.h"
 #include "base/json.h"
@@ -10,25 +13,27 @@ namespace ondemand = simdjson::ondemand;
 
 constexpr int kMaxJsonDepth = 200;
 
-// What PowerShell's `>` writes. Characters beyond ASCII can only lie in strings, so they become
-// JSON escapes.
-std::string FromUtf16(std::string_view text, bool big_endian) {
-  std::string out;
-  for (size_t i = 0; i + 1 < text.size(); i += 2) {
-    const auto low = static_cast<unsigned char>(text[i + (big_endian ? 1 : 0)]);
-    const auto high = static_cast<unsigned char>(text[i + (big_endian ? 0 : 1)]);
-    if (high == 0 && low < 0x80) {
-      out += static_cast<char>(low);
-    } else {
-      out += fmt::format("\\u{:02x}{:02x}", high, low);
-    }
+// PowerShell's `>` writes UTF-16. Its first character gives the byte order.
+std::string FromUtf16(std::string text, std::string_view path) {
+  std::string out(2 * text.size(), '\0');
+  char* from = text.data();
+  char* to = out.data();
+  size_t unread = text.size();
+  size_t room = out.size();
+  iconv_t converter = iconv_open("UTF-8", "UTF-16");
+  if (reinterpret_cast<intptr_t>(converter) == -1) FailSystem(path, "decode UTF-16", errno);
+  iconv(converter, &from, &unread, &to, &room);
+  iconv_close(converter);
+  if (unread > 0) {
+    Fail(ErrorKind::kCorrupt, path, "not valid UTF-16 at byte {}", text.size() - unread);
   }
+  out.resize(out.size() - room);
   return out;
 }
 
-simdjson::padded_string AsUtf8(std::string_view text) {
+simdjson::padded_string AsUtf8(std::string_view text, std::string_view path) {
   if (text.starts_with("\xFF\xFE") || text.starts_with("\xFE\xFF")) {
-    return {FromUtf16(text.substr(2), text[0] == '\xFE')};
+    return {FromUtf16(std::string(text), path)};
   }
   return {text.substr(text.starts_with("\xEF\xBB\xBF") ? 3 : 0)};
 }
@@ -65,7 +70,7 @@ class JsonParser {
 };
 
 Json Json::Parse(std::string_view text, std::string_view path) {
-  const simdjson::padded_string padded = AsUtf8(text);
+  const simdjson::padded_string padded = AsUtf8(text, path);
   ondemand::parser parser;
   ondemand::document document;
   simdjson::error_code error = parser.iterate(padded).get(document);
