@@ -67,6 +67,11 @@ def test_objects_give_the_names_that_later_protocols_do(zipped, tmp_path):
     assert_same_tensors(again["table"], saved["table"])
 
 
+def test_the_version_of_torch(tmp_path):
+    loaded = tensorhaul.load(save({"version": torch.__version__}, tmp_path / "a.pt"))["version"]
+    assert (type(loaded), loaded) == (type(torch.__version__), torch.__version__)
+
+
 @pytest.mark.parametrize(
     ("content", "words"),
     [

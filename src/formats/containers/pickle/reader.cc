@@ -365,6 +365,11 @@ class Machine {
     if (arguments.items.size() != 3 || arguments.at(1).kind != Kind::kGlobal) return nullptr;
     const std::string_view base = arguments.at(1).text;
     Node* const value = arguments.items[2];
+    // In general, the class may take other arguments than its base does.
+    if (base == "builtins:str" || base == "builtins:unicode") {
+      if (arguments.at(0).text != "torch.torch_version:TorchVersion") return nullptr;
+      return Make(Kind::kInstance, {arguments.items[0], Make(Kind::kTuple, {value})});
+    }
     const bool is_list = base == "builtins:list" && value->kind == Kind::kList;
     const bool is_dict = base == "builtins:dict" && value->kind == Kind::kDict;
     if (base != "builtins:object" && !is_list && !is_dict) return nullptr;
