@@ -26,6 +26,12 @@ bool HasOwnAdapters(const Listing& tensors, const Json& config, const Listing& r
          });
 }
 
+// mlx-lm stacks the experts under a name of its own, and puts a convolution's channels last.
+bool HasMlxLayout(const ListedTensor& tensor) {
+  return tensor.name.find(".switch_mlp.") != std::string::npos ||
+         (tensor.shape.size() > 2 && tensor.name.find("conv") != std::string::npos);
+}
+
 bool IsOptimizerState(const ListedTensor& tensor) {
   return tensor.name.ends_with(".exp_avg") || tensor.name.ends_with(".exp_avg_sq") ||
          tensor.name.ends_with(".momentum_buffer");
@@ -48,6 +54,15 @@ Findings FindPlaceholders(const Listing& tensors) {
       fmt::format("these weights are empty, as DeepSpeed's ZeRO-3 leaves those that were not "
                   "gathered; its zero_to_fp32.py rebuilds them from the run: {}",
                   QuotedList(names, 4))};
+}
+
+Findings FindMlxLayouts(const Listing& tensors) {
+  const std::vector<std::string> names = NamesOf(tensors, HasMlxLayout);
+  if (names.empty()) return {};
+  return {
+      "these tensors keep mlx-lm's own names or layouts, so mlx-lm can load it but "
+      "transformers cannot: " +
+      QuotedList(names, 4)};
 }
 
 Findings CheckExport(Export tensors, const Json& config, const Listing& reference) {

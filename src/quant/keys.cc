@@ -35,6 +35,7 @@ constexpr auto kKeys = std::to_array<Keys>({
      .harmless = "fmt scale_fmt activation_scheme act_block_size weight_per_tensor act_per_tensor "
                  "kv_cache_scheme moe_quant_format qscheme_act qscheme_weight qdynamic_act "
                  "packed_modules_mapping bits format checkpoint_format desc_act",
+     .parts = "export=export",
      .also = "modelopt gptqmodel auto-round"},
     {.name = "mxfp8", .also = "fp8"},
     {.name = "mxfp4"},
@@ -57,7 +58,7 @@ constexpr auto kKeys = std::to_array<Keys>({
                  "use_exllama disable_exllama exllama_config model_name_or_path "
                  "model_file_base_name do_fuse fuse_max_seq_len modules_to_fuse",
      .also = "gptqmodel auto-round"},
-    {.name = "awq", .also = "gptq"},
+    {.name = "awq", .applied = "pack_method zero_point", .parts = "export=export", .also = "gptq"},
     {.name = "gptqmodel",
      .harmless = "method lm_head pack_dtype meta",
      .refused = "rotation",
@@ -84,7 +85,8 @@ constexpr auto kKeys = std::to_array<Keys>({
 
     {.name = "compressed-tensors",
      .applied = "format version sparsity_config transform_config",
-     .harmless = "kv_cache_scheme quantization_status global_compression_ratio run_compressed",
+     .harmless =
+         "kv_cache_scheme quantization_status global_compression_ratio run_compressed provider",
      .parts = "config_groups*=group"},
     {.name = "group",
      .applied = "targets format",
@@ -113,9 +115,10 @@ constexpr auto kKeys = std::to_array<Keys>({
                  "version pack_method",
      .parts = "global_quant_config=layer layer_quant_config*=layer layer_type_quant_config*=layer "
               "export=export"},
+    // Quark adds it to the configs that it writes for other loaders too.
     {.name = "export",
-     .applied = "pack_method",
-     .harmless = "weight_format weight_merge_groups kv_cache_group min_kv_scale"},
+     .applied = "pack_method weight_format",
+     .harmless = "weight_merge_groups kv_cache_group min_kv_scale"},
     {.name = "layer",
      .harmless = "input_tensors output_tensors target_device",
      .refused = "bias",

@@ -247,6 +247,12 @@ void FindWeights(const RecogniserInput& input, Recognition& result) {
         "wrong if one of them changes the scheme: {}",
         Printable(config.path), QuotedList(unknown, kMostKeysNamed)));
   }
+  if (Word(config.json["export"]["weight_format"]) == "fake_quantized") {
+    result.warnings.push_back(Printable(config.path) +
+                              ": this Quark export is fake_quantized, so the weights are read as "
+                              "stored and their scales are not applied; they are the quantized "
+                              "model's only if it was frozen before the export");
+  }
   CheckComfy(input);
   Sorter(input, *method, result).Run();
 }

@@ -162,7 +162,8 @@ void Conversion::ChooseTensors() {
                           source_.catalog, warnings_);
   }
   std::ranges::stable_sort(tensors_, NaturalLess, &LogicalTensor::name);
-  model_.Check(tensors_, dropped, warnings_);
+  model_.Check(tensors_, dropped, warnings_,
+               dequantize_ && source_.quantization.config.family == "mlx");
 }
 
 std::optional<views::BlockLayout> Conversion::BlockLayoutOf(const LogicalTensor& tensor) const {

@@ -80,10 +80,11 @@ model::Unwrapping ExportedModel::Unwrap(std::span<LogicalTensor> written,
 
 void ExportedModel::Check(std::span<const LogicalTensor> written,
                           std::span<const LogicalTensor> dropped,
-                          std::vector<std::string>& warnings) const {
+                          std::vector<std::string>& warnings, bool from_mlx) const {
   model::Listing listing = ListOf(written);
   model::Findings findings = model::FindPlaceholders(listing);
   if (!config_.is_null()) {
+    if (from_mlx) std::ranges::move(model::FindMlxLayouts(listing), std::back_inserter(findings));
     if (const model::Unwrapping left(listing, config_, reference_); !left.parts().empty()) {
       findings.push_back(
           "its names have parts that wrappers added, so transformers will not find "

@@ -29,9 +29,10 @@ class ExportedModel {
                            std::vector<std::string>& warnings) const;
 
   // Warns where the `written` tensors are not the model. The `dropped` ones are not missed.
+  // `from_mlx` says that they are an MLX model's, dequantized.
   void Check(std::span<const views::LogicalTensor> written,
-             std::span<const views::LogicalTensor> dropped,
-             std::vector<std::string>& warnings) const;
+             std::span<const views::LogicalTensor> dropped, std::vector<std::string>& warnings,
+             bool from_mlx = false) const;
 
  private:
   std::string path_;

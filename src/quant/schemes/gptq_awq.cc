@@ -55,6 +55,22 @@ std::set<int64_t> GroupSizes(const Config& config) {
 }
 bool IsOrdered(const Config& config) { return config.json["desc_act"].AsBool().value_or(false); }
 
+struct AwqPacking {
+  bool interleaved;
+  bool is_signed;
+};
+
+// Only Quark states a pack_method, and only its symmetric codes are signed.
+AwqPacking AwqPackingOf(const Config& config) {
+  const std::string method =
+      Word(config.json["pack_method"].is_null() ? config.json["export"]["pack_method"]
+                                                : config.json["pack_method"]);
+  if (!method.empty() && method != "order" && method != "reorder") {
+    FailUnsupported(config.path, "the AWQ pack_method is " + Quoted(method));
+  }
+  return {method != "order", !method.empty() && config.json["zero_point"].AsBool() == false};
+}
+
 int ChooseBits(const StoredTensor& zeros, int64_t columns, const RecogniserInput& input) {
   const std::set<int64_t>& choices = input.Parsed<BitWidths>();
   for (const int64_t bits : choices) {
@@ -111,7 +127,7 @@ void CheckAutoRound(const Config& config) {
   }
 }
 
-// Completes a description that has its codes and its shape.
+// Completes an encoding that has its codes and its shape.
 Weight Finish(Encoding weight, std::string_view module, const StoredPtr& index,
               const RecogniserInput& input) {
   const std::string groups = ChooseGroups(weight, index != nullptr, input);
@@ -180,7 +196,12 @@ std::optional<Weight> RecogniseGptqOrAwq(const StoredPtr& tensor, const Recognis
                   .zeros = {input.Require(*tensor, *module, ".qzeros"), Packing::kAlongRows}};
   if (config.family == "awq") {
     weight.shape = input.Unpacked(*tensor, 1, 8);
-    weight.codes = {tensor, Packing::kAlongRows, {.bits = 4, .interleaved = true}};
+    const AwqPacking& packing = input.Parsed<AwqPackingOf>();
+    weight.codes = {
+        tensor,
+        Packing::kAlongRows,
+        {.bits = 4, .offset = packing.is_signed ? 8 : 0, .interleaved = packing.interleaved}};
+    weight.codes.signed_nibbles = weight.zeros.signed_nibbles = packing.is_signed;
     return Finish(std::move(weight), *module, nullptr, input);
   }
 

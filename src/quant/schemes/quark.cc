@@ -141,9 +141,14 @@ std::optional<Weight> RecogniseQuark(const StoredPtr& tensor, const RecogniserIn
     if (block && zeros) input.Expect(*zeros, weight.scales->shape, tensor->dtype);
   }
   if (!block) {
-    FailUnsupported(input.FileOf(*tensor),
-                    fmt::format("tensor {} is {} with the Quark spec {}", Quoted(tensor->name),
-                                DTypeName(tensor->dtype), Printable(spec.Dump())));
+    Json shown = Json::Object();
+    for (const char* key : {"dtype", "qscheme", "ch_axis", "group_size", "scale_format"}) {
+      if (!spec[key].is_null()) shown.Set(key, spec[key]);
+    }
+    FailUnsupported(
+        input.FileOf(*tensor),
+        fmt::format("tensor {} is {} with the Quark spec {}", Quoted(tensor->name),
+                    DTypeName(tensor->dtype), Printable((spec.is_object() ? shown : spec).Dump())));
   }
   input.Forbid(tensor->name, {"_scale_2"});
   Weight result =

@@ -84,6 +84,30 @@ def test_the_configs_of_transformers_give_no_warning(tmp_path: Path) -> None:
         assert open_with(json.loads(json.dumps(config.to_dict(), default=str)), tmp_path) == ["w"]
 
 
+def test_what_quark_and_auto_round_add_to_other_configs(tmp_path: Path) -> None:
+    export = {"kv_cache_group": [], "pack_method": "reorder", "weight_format": "real_quantized"}
+    assert open_with({"quant_method": "fp8", "export": export}, tmp_path) == ["w"]
+    provided = ct_config(num_bits=4, group_size=32) | {"provider": "auto-round"}
+    assert open_with(provided, tmp_path) == ["w"]
+    fake = {"quant_method": "quark", "export": export | {"weight_format": "fake_quantized"}}
+    with pytest.warns(UserWarning, match="scales are not applied"):
+        open_with(fake, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("module", "shape"), [("mlp.switch_mlp.up_proj", (2, 4, 64)), ("conv.conv", (8, 3, 1))]
+)
+def test_mlx_layouts_are_named_in_an_export(
+    module: str, shape: tuple[int, ...], tmp_path: Path
+) -> None:
+    case, name = mlx((8, 64), 4, 32, torch.float16), f"model.layers.0.{module}.weight"
+    config = {"model_type": "lfm2_moe", "quantization": case.quantization}
+    source = write_folder(tmp_path / "a", case.tensors | {name: torch.ones(shape)}, config=config)
+    tensorhaul.convert(source, tmp_path / "copy")
+    with pytest.warns(UserWarning, match=f"transformers cannot: '{name}'"):
+        tensorhaul.convert(source, tmp_path / "b", dequantize=True)
+
+
 def test_the_configs_of_the_packages_give_no_warning(tmp_path: Path) -> None:
     configs = config_of(FIXTURES, "configs.json")
     assert configs

@@ -353,6 +353,26 @@ def quark(scheme: str, pack_method: str = "reorder") -> Sample:
         return exported(Path(folder), layer.weight_quantizer(layer.weight).detach())
 
 
+def quark_awq(scheme: str, pack_method: str) -> Sample:
+    package = exporter("quark.torch")
+    quantizer = package.ModelQuantizer(package.LLMTemplate.get("llama").get_config(scheme))
+    tokens = torch.utils.data.DataLoader(torch.randint(32, (2, 8)))
+    model = quantizer.freeze(quantizer.quantize_model(tiny_llama(), tokens))
+    # The export asks for this label. The calibration itself would only change the numbers.
+    model.quant_config.algo_config = [large("quark.torch.quantization.config.config").AWQConfig()]
+    with tempfile.TemporaryDirectory() as folder:
+        package.export_safetensors(model, folder, custom_mode="awq", pack_method=pack_method)
+        # Under transformers 5.6 and later, Quark misspells names that its own importer needs.
+        path, stored = f"{folder}/model.safetensors", {}
+        for name, tensor in load_file(path).items():
+            name = name.replace("qweight", "weight") if tensor.is_floating_point() else name
+            stored[name.replace("qscales", "scales").replace("qqzeros", "qzeros")] = tensor.clone()
+        save_file(stored, path, {"format": "pt"})
+        layer = package.import_model_from_safetensors(tiny_llama(), folder).get_submodule(DOWN)
+        # Its exact products are rounded to the scales' dtype, as every AWQ loader has them.
+        return exported(Path(folder), layer.weight_quantizer(layer.weight).detach().half())
+
+
 def transformers_fp8(weights):
     from transformers import FineGrainedFP8Config
     from transformers.integrations.finegrained_fp8 import Fp8Quantize
@@ -406,6 +426,8 @@ SAVED = {
         for scheme in ("fp8", "ptpc_fp8", "int8", "mxfp4", "int4_wo_32", "uint4_wo_32")
     },
     "quark-int4-in-order": lambda: quark("int4_wo_32", "order"),
+    "quark-awq-signed": lambda: quark_awq("int4_wo_32", "reorder"),
+    "quark-awq-in-order": lambda: quark_awq("uint4_wo_32", "order"),
 }
 
 
