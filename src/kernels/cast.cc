@@ -133,7 +133,8 @@ int64_t CountOverflows(const std::byte* values, int64_t count, DType to) {
   return found;
 }
 
-void Narrow(const float* values, DType to, std::byte* out, int64_t count, int64_t* overflows) {
+void NarrowCounting(const float* values, DType to, std::byte* out, int64_t count,
+                    int64_t* overflows) {
   const uint32_t largest = BestKernels().narrow(to, values, out, count);
   if (overflows != nullptr && largest >= OverflowThreshold(to)) {
     *overflows += CountOverflows<float>(reinterpret_cast<const std::byte*>(values), count, to);
@@ -151,7 +152,7 @@ bool CastBatch(DType from, const std::byte* in, DType to, std::byte* out, int64_
   }
   const Kernels& kernels = BestKernels();
   if (from == DType::kF32 && IsFloatAligned(in)) {
-    Narrow(reinterpret_cast<const float*>(in), to, out, count, overflows);
+    NarrowCounting(reinterpret_cast<const float*>(in), to, out, count, overflows);
     return true;
   }
   if (to == DType::kF32 && IsFloatAligned(out)) {
@@ -166,7 +167,7 @@ bool CastBatch(DType from, const std::byte* in, DType to, std::byte* out, int64_
     CastNative(from, in, DType::kF32, middle, count);
   }
   if (!IsSmallFloat(to)) return CastNative(DType::kF32, middle, to, out, count);
-  Narrow(floats.data(), to, out, count, overflows);
+  NarrowCounting(floats.data(), to, out, count, overflows);
   return true;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 
@@ -40,6 +41,13 @@ struct FieldFormat {
 };
 
 inline constexpr float kLargestE4m3 = 448;
+// With an exponent byte in this range, every E2M1 code but zero is a normal bfloat16.
+inline constexpr int kLowestE2m1Exponent = 2;
+inline constexpr int kHighestE2m1Exponent = 252;
+// The bfloat16 bits of the E2M1 codes, with 0 for the exponent of 0.5.
+inline constexpr std::array<uint16_t, kTableEntries> kE2m1Bits = {
+    0x0000, 0x0000, 0x0080, 0x00C0, 0x0100, 0x0140, 0x0180, 0x01C0,
+    0x8000, 0x8000, 0x8080, 0x80C0, 0x8100, 0x8140, 0x8180, 0x81C0};
 
 // Sums of squares, for a relative error. Their last bits depend on the instruction set.
 struct Squares {
@@ -79,6 +87,11 @@ struct Kernels {
   // planes.
   void (*lookup_nibbles)(const std::byte* codes, int64_t count, const std::byte* tables,
                          const std::byte* table_ids, int64_t width, std::byte* out);
+  // Pairs of E2M1 codes, each with its own exponent byte, to bfloat16. The low nibbles go to the
+  // first row of `out`, and the high ones to the second. The exponents must be within the range
+  // above.
+  void (*expand_e2m1)(const std::byte* pairs, const std::byte* exponents, int64_t count, Rows out,
+                      bool non_temporal);
 
   // out[c][r] = in[r][c], for elements of `width` bytes.
   void (*transpose)(ConstRows in, Rows out, int64_t rows, int64_t columns, int64_t width);

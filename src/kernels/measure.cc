@@ -34,38 +34,38 @@ int64_t CountAbove(std::span<const std::byte> elements, Bits largest) {
 }
 
 template <typename T, typename Real>
-void Widen(const std::byte* data, int64_t count, Real* out) {
+void ToReals(const std::byte* data, int64_t count, Real* out) {
   for (int64_t i = 0; i < count; ++i) out[i] = static_cast<Real>(LoadAt<T>(data, i));
 }
 
 template <typename Real>
-void Widen(DType dtype, const std::byte* data, int64_t count, Real* out) {
+void ToReals(DType dtype, const std::byte* data, int64_t count, Real* out) {
   switch (dtype) {
     case DType::kI8:
-      return Widen<int8_t>(data, count, out);
+      return ToReals<int8_t>(data, count, out);
     case DType::kI16:
-      return Widen<int16_t>(data, count, out);
+      return ToReals<int16_t>(data, count, out);
     case DType::kI32:
-      return Widen<int32_t>(data, count, out);
+      return ToReals<int32_t>(data, count, out);
     case DType::kI64:
-      return Widen<int64_t>(data, count, out);
+      return ToReals<int64_t>(data, count, out);
     case DType::kU16:
-      return Widen<uint16_t>(data, count, out);
+      return ToReals<uint16_t>(data, count, out);
     case DType::kU32:
-      return Widen<uint32_t>(data, count, out);
+      return ToReals<uint32_t>(data, count, out);
     case DType::kU64:
-      return Widen<uint64_t>(data, count, out);
+      return ToReals<uint64_t>(data, count, out);
     case DType::kF32:
-      return Widen<float>(data, count, out);
+      return ToReals<float>(data, count, out);
     case DType::kF64:
-      return Widen<double>(data, count, out);
+      return ToReals<double>(data, count, out);
     default:
       break;
   }
-  if (!IsFloating(dtype)) return Widen<uint8_t>(data, count, out);
+  if (!IsFloating(dtype)) return ToReals<uint8_t>(data, count, out);
   alignas(64) std::array<std::byte, kBlock * sizeof(float)> floats;
   std::ignore = Cast(dtype, data, DType::kF32, floats.data(), count, false);
-  Widen<float>(floats.data(), count, out);
+  ToReals<float>(floats.data(), count, out);
 }
 
 template <typename Real>
@@ -78,8 +78,8 @@ Deviation Measure(DType a_type, std::span<const std::byte> a, DType b_type,
   Deviation found;
   for (int64_t at = 0; at < total; at += kBlock) {
     const int64_t count = std::min(kBlock, total - at);
-    Widen(a_type, a.data() + (at * ElementSize(a_type)), count, xs.data());
-    Widen(b_type, b.data() + (at * ElementSize(b_type)), count, ys.data());
+    ToReals(a_type, a.data() + (at * ElementSize(a_type)), count, xs.data());
+    ToReals(b_type, b.data() + (at * ElementSize(b_type)), count, ys.data());
     for (int64_t i = 0; i < count; ++i) {
       if (xs[i] == ys[i] || (std::isnan(xs[i]) && std::isnan(ys[i]))) continue;
       const bool finite = std::isfinite(xs[i]) && std::isfinite(ys[i]);

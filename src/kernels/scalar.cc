@@ -131,6 +131,18 @@ void LookupNibbles(const std::byte* codes, int64_t count, const std::byte* table
   }
 }
 
+void ExpandE2m1(const std::byte* pairs, const std::byte* exponents, int64_t count, Rows out,
+                bool /*non_temporal*/) {
+  for (int64_t i = 0; i < count; ++i) {
+    for (int row = 0; row < 2; ++row) {
+      const int code = std::to_integer<int>(pairs[i] >> (4 * row)) & 15;
+      const int exponent = (code & 7) == 0 ? 0 : std::to_integer<int>(exponents[i]) - 1;
+      const auto value = static_cast<uint16_t>(kE2m1Bits[code] + (exponent << 7));
+      std::memcpy(out.data + (row * out.stride) + (2 * i), &value, 2);
+    }
+  }
+}
+
 void Transpose(ConstRows in, Rows out, int64_t rows, int64_t columns, int64_t width) {
   for (int64_t r = 0; r < rows; ++r) {
     for (int64_t c = 0; c < columns; ++c) {
@@ -208,10 +220,10 @@ Squares QuantizeE4m3(const float* values, int64_t count, float multiplier, std::
 }  // namespace
 
 const Kernels& ScalarKernels() {
-  static constexpr Kernels kScalar{
-      "scalar",    Widen, Narrow,     Scale,     ExpandE4m3,   LookupNibbles, Transpose,
-      CopyRows,    [] {}, Dequantize, UnpackRow, UnpackAcross, SplitPlanes,   LargestMagnitude,
-      QuantizeE4m3};
+  static constexpr Kernels kScalar{"scalar",     Widen,         Narrow,           Scale,
+                                   ExpandE4m3,   LookupNibbles, ExpandE2m1,       Transpose,
+                                   CopyRows,     [] {},         Dequantize,       UnpackRow,
+                                   UnpackAcross, SplitPlanes,   LargestMagnitude, QuantizeE4m3};
   return kScalar;
 }
 

@@ -65,6 +65,7 @@ const Kernels* TargetKernels() {
                                Scale,
                                ExpandE4m3,
                                LookupNibbles,
+                               ExpandE2m1,
                                Transpose,
                                CopyRows,
                                Fence,

@@ -5,16 +5,23 @@ using TableBytes = hn::FixedTag<uint8_t, TENSORHAUL_HAS_AVX2 ? 32 : 16>;
 using TableVec = hn::Vec<TableBytes>;
 inline constexpr int64_t kTableLanes = hn::MaxLanes(TableBytes());
 
+// Loads bytes so that interleaving them keeps their order.
+HWY_INLINE TableVec LoadForInterleaving(const std::byte* bytes) {
+  const TableVec loaded = LoadBytes(TableBytes(), bytes);
+#if TENSORHAUL_HAS_AVX2
+  // Interleaving works within each 16 bytes, so the middle quarters change places first.
+  return TableVec{_mm256_permute4x64_epi64(loaded.raw, 0xD8)};
+#else
+  return loaded;
+#endif
+}
+
 template <bool kStream>
 HWY_INLINE void ExpandLanes(const std::byte* codes, TableVec low_plane, TableVec high_plane,
                             TableVec& largest, std::byte* out) {
   const TableBytes d;
   const hn::Repartition<uint16_t, TableBytes> d16;
-  TableVec code = LoadBytes(d, codes);
-#if TENSORHAUL_HAS_AVX2
-  // Interleaving works within each 16 bytes, so the middle quarters change places first.
-  code = TableVec{_mm256_permute4x64_epi64(code.raw, 0xD8)};
-#endif
+  const TableVec code = LoadForInterleaving(codes);
   const TableVec magnitude = hn::And(code, hn::Set(d, 0x7F));
   largest = hn::Max(largest, magnitude);
   // Subnormal codes are their own entry; the others share entries 8 to 15.
@@ -133,4 +140,48 @@ void LookupNibbles(const std::byte* codes, int64_t count, const std::byte* table
     ScalarKernels().lookup_nibbles(codes + (done / 2), count - done, tables, table_ids + groups,
                                    width, out + (done * width));
   }
+}
+
+// A plane of kE2m1Bits.
+template <int kShift>
+HWY_INLINE TableVec E2m1Plane() {
+  alignas(16) static constexpr auto kPlane = [] {
+    std::array<uint8_t, kTableEntries> plane{};
+    for (size_t i = 0; i < plane.size(); ++i) plane[i] = kE2m1Bits[i] >> kShift;
+    return plane;
+  }();
+  return hn::LoadDup128(TableBytes(), kPlane.data());
+}
+
+void ExpandE2m1(const std::byte* pairs, const std::byte* exponents, int64_t count, Rows out,
+                bool non_temporal) {
+  const TableBytes d;
+  const hn::Repartition<uint16_t, TableBytes> d16;
+  const TableVec low_plane = E2m1Plane<0>();
+  const TableVec high_plane = E2m1Plane<8>();
+  const TableVec zero = hn::Zero(d);
+  const int64_t whole = count - (count % kTableLanes);
+  // One row at a time, since streaming is fastest in runs.
+  for (int row = 0; row < 2; ++row) {
+    std::byte* const to = out.data + (row * out.stride);
+    const bool streams = non_temporal && reinterpret_cast<uintptr_t>(to) % kCacheLine == 0;
+    for (int64_t i = 0; i < whole; i += kTableLanes) {
+      const TableVec pair = LoadForInterleaving(pairs + i);
+      const TableVec code = row == 0 ? hn::And(pair, hn::Set(d, 15)) : hn::ShiftRight<4>(pair);
+      const TableVec exponent =
+          hn::IfThenZeroElse(hn::Eq(hn::And(code, hn::Set(d, 7)), zero),
+                             hn::Sub(LoadForInterleaving(exponents + i), hn::Set(d, 1)));
+      const TableVec low = hn::TableLookupBytes(low_plane, code);
+      const TableVec high = hn::TableLookupBytes(high_plane, code);
+      PutBytes(hn::Add(hn::BitCast(d16, hn::InterleaveLower(d, low, high)),
+                       hn::ShiftLeft<7>(hn::BitCast(d16, hn::InterleaveLower(d, exponent, zero)))),
+               d16, to + (2 * i), streams);
+      PutBytes(hn::Add(hn::BitCast(d16, hn::InterleaveUpper(d, low, high)),
+                       hn::ShiftLeft<7>(hn::BitCast(d16, hn::InterleaveUpper(d, exponent, zero)))),
+               d16, to + (2 * i) + kTableLanes, streams);
+    }
+  }
+  if (whole == count) return;
+  ScalarKernels().expand_e2m1(pairs + whole, exponents + whole, count - whole,
+                              {out.data + (2 * whole), out.stride}, false);
 }

@@ -11,7 +11,7 @@ namespace tensorhaul::kernels {
 namespace {
 
 // Inputs are no larger than they must be, so that a sanitizer sees any read beyond them.
-std::vector<std::byte> RandomBytes(size_t size) {
+std::vector<std::byte> RandomInput(size_t size) {
   std::mt19937 random(size);
   std::vector<std::byte> bytes(size);
   for (std::byte& byte : bytes) byte = static_cast<std::byte>(random());
@@ -34,7 +34,7 @@ const std::vector<const Kernels*>& Targets() {
 
 // Compares `count` outputs, and those around them, with the scalar twin's.
 template <typename T, typename Run>
-void ExpectTwins(int64_t count, const Run& run) {
+void ExpectTwinValues(int64_t count, const Run& run) {
   const auto output = [&](const Kernels& kernels) {
     std::vector<T> buffer(count + 66, T{7});
     run(kernels, &buffer[1]);
@@ -53,8 +53,8 @@ TEST(FieldKernels, UnpackRow) {
   for (const FieldFormat& format : formats) {
     for (int64_t count = 0; count <= 100; ++count) {
       const int64_t fields = format.interleaved ? (count + 7) / 8 * 8 : count;
-      const auto in = RandomBytes(1 + (((fields * format.bits) + 7) / 8));
-      ExpectTwins<float>(count, [&](const Kernels& k, float* out) {
+      const auto in = RandomInput(1 + (((fields * format.bits) + 7) / 8));
+      ExpectTwinValues<float>(count, [&](const Kernels& k, float* out) {
         k.unpack_row(in.data() + 1, count, format, out);
       });
     }
@@ -65,8 +65,8 @@ TEST(FieldKernels, UnpackAcross) {
   for (int bits = 1; bits <= 8; ++bits) {
     for (int shift = 0; shift < 32; ++shift) {
       for (const int64_t count : {0, 1, 7, 16, 37}) {
-        const auto in = RandomBytes(1 + (4 * count * (shift + bits > 32 ? 2 : 1)));
-        ExpectTwins<float>(count, [&](const Kernels& k, float* out) {
+        const auto in = RandomInput(1 + (4 * count * (shift + bits > 32 ? 2 : 1)));
+        ExpectTwinValues<float>(count, [&](const Kernels& k, float* out) {
           k.unpack_across({in.data() + 1, 4 * count}, shift, count, {bits, 1}, out);
         });
       }
@@ -77,7 +77,7 @@ TEST(FieldKernels, UnpackAcross) {
 TEST(FieldKernels, Dequantize) {
   // Any bits, so that there are infinities, NaNs and subnormals among the results.
   std::vector<float> scales(101);
-  std::memcpy(scales.data(), RandomBytes(404).data(), 404);
+  std::memcpy(scales.data(), RandomInput(404).data(), 404);
   scales[1] = std::bit_cast<float>(0xFFFFFFFFU);
   const auto zeros = RandomNumbers(101);
   for (const DType to : {DType::kBF16, DType::kF16, DType::kF32}) {
@@ -89,7 +89,7 @@ TEST(FieldKernels, Dequantize) {
                               count % 5 == 0 ? 0.3F : 1};
         const int64_t bytes = count * ElementSize(to);
         for (const int64_t offset : {0, 1, 30}) {
-          ExpectTwins<std::byte>(bytes, [&](const Kernels& k, std::byte* out) {
+          ExpectTwinValues<std::byte>(bytes, [&](const Kernels& k, std::byte* out) {
             alignas(64) std::array<std::byte, 512> line{};
             k.dequantize(codes.data(), count, scaling, to, &line[offset], true);
             k.fence();
@@ -103,8 +103,8 @@ TEST(FieldKernels, Dequantize) {
 
 TEST(FieldKernels, SplitPlanes) {
   for (int64_t tables = 0; tables <= 5; ++tables) {
-    const auto in = RandomBytes(1 + (32 * tables));
-    ExpectTwins<std::byte>(32 * tables, [&](const Kernels& k, std::byte* out) {
+    const auto in = RandomInput(1 + (32 * tables));
+    ExpectTwinValues<std::byte>(32 * tables, [&](const Kernels& k, std::byte* out) {
       k.split_planes(in.data() + 1, tables, out);
     });
   }
@@ -115,7 +115,7 @@ TEST(FieldKernels, LargestMagnitude) {
     for (const uint32_t bits : {0x80000000U, 0xFF800000U, 0xFFC00001U}) {
       auto values = RandomNumbers(count);
       values[count * 7 / 9] = std::bit_cast<float>(bits);
-      ExpectTwins<uint32_t>(1, [&](const Kernels& k, uint32_t* out) {
+      ExpectTwinValues<uint32_t>(1, [&](const Kernels& k, uint32_t* out) {
         *out = k.largest_magnitude(values.data(), count);
       });
     }
@@ -133,7 +133,7 @@ TEST(FieldKernels, QuantizeE4m3) {
   }
   for (const float multiplier : {1.0F, 0.37F, 1e30F}) {
     const int64_t count = std::ssize(values) - 3;
-    ExpectTwins<std::byte>(count, [&](const Kernels& k, std::byte* out) {
+    ExpectTwinValues<std::byte>(count, [&](const Kernels& k, std::byte* out) {
       k.quantize_e4m3(values.data(), count, multiplier, out);
     });
   }

@@ -162,6 +162,29 @@ TEST(Kernels, LookUpEveryPairOfNibbles) {
   }
 }
 
+TEST(Kernels, ExpandEveryPairOfE2m1Codes) {
+  constexpr int64_t kCount = 256 + 7;
+  constexpr int64_t kStride = 576;
+  constexpr std::array<float, 8> kMagnitudes = {0, 0.5, 1, 1.5, 2, 3, 4, 6};
+  Bytes pairs(kCount);
+  for (size_t i = 0; i < pairs.size(); ++i) pairs[i] = static_cast<std::byte>(i);
+  for (int exponent = kLowestE2m1Exponent; exponent <= kHighestE2m1Exponent; ++exponent) {
+    Bytes exponents(kCount, static_cast<std::byte>(exponent));
+    std::array<uint16_t, 2 * kTableEntries> values{};
+    ScalarKernels().expand_e2m1(pairs.data(), exponents.data(), kTableEntries,
+                                {reinterpret_cast<std::byte*>(values.data()), 32}, false);
+    for (int code = 0; code < kTableEntries; ++code) {
+      const float value = std::ldexp(kMagnitudes[code & 7], exponent - 127) * (code < 8 ? 1 : -1);
+      ASSERT_EQ(values[code], std::bit_cast<uint32_t>(value) >> 16) << code << " " << exponent;
+    }
+    for (size_t i = 0; i < exponents.size(); i += 3)
+      exponents[i] = static_cast<std::byte>(2 + (i / 2));
+    ExpectTwins(2 * kStride, exponent % 2 * 2, [&](const Kernels& k, std::byte* out) {
+      k.expand_e2m1(pairs.data(), exponents.data(), kCount, {out, kStride}, exponent % 4 < 2);
+    });
+  }
+}
+
 TEST(Kernels, TransposeRaggedShapes) {
   const Bytes in = RandomBytes(40 * 41 * 16);
   for (const int64_t width : {1, 2, 4, 8, 16}) {

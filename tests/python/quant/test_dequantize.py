@@ -60,6 +60,15 @@ def test_every_mxfp4_byte_under_every_scale(dtype, tmp_path):
     assert_same_bits(read(case, tmp_path, dtype), expected)
 
 
+@pytest.mark.parametrize("lowest, highest", [(0, 3), (2, 6), (3, 252), (249, 253), (252, 255)])
+def test_mxfp4_is_the_same_whether_or_not_its_codes_are_transposed_first(lowest, highest, tmp_path):
+    blocks = torch.randint(256, (2, 203, 7, 16), dtype=torch.uint8)
+    scales = torch.randint(lowest, highest + 1, (2, 203, 7), dtype=torch.uint8)
+    case = Case("w", {"w_blocks": blocks, "w_scales": scales}, None)
+    expected = convert_moe_packed_tensors(blocks, scales, dtype=torch.bfloat16)
+    assert_same_bits(read(case, tmp_path, torch.bfloat16), expected)
+
+
 def test_flush_to_zero_in_the_caller_changes_nothing(tmp_path):
     codes = torch.ones(2, 2).to(torch.float8_e4m3fn)
     case = Case("w", {"w": codes, "w_scale_inv": torch.tensor(2.0**-130)}, None)
