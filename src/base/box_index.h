@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <span>
+#include <utility>
 #include <vector>
 
 #include "base/dims.h"
@@ -20,14 +21,16 @@ class BoxIndex {
  private:
   // A binary tree in preorder. A node with `end` just past itself is a leaf.
   struct Node {
-    Box bounds;
     size_t box;
     size_t end;
   };
 
   void Build(std::span<const Box> boxes, std::span<size_t> members);
 
+  size_t rank_;
   std::vector<Node> nodes_;
+  // Where each node's boxes start and stop, for each dimension in turn.
+  std::vector<std::pair<int64_t, int64_t>> bounds_;
 };
 
 }  // namespace tensorhaul

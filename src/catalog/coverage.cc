@@ -137,15 +137,20 @@ void KeepOneCopy(StoredTensor& tensor, std::vector<Chunk> copies, const std::str
                  Compare compare) {
   tensor.spare_chunks.insert(tensor.spare_chunks.end(), copies.begin() + 1, copies.end());
   const int64_t element_size = ElementSize(tensor.dtype);
+  if (copies.size() == 1) {
+    tensor.chunks.push_back(std::move(copies[0]));
+    return;
+  }
   Chunk kept = copies[0];
-  if (copies.size() > 1 && compare == Compare::kWhenRead && !kept.record) {
-    kept = Chunk::Deferred(kept.box, kept.source, kept.offset, [=, name = tensor.name] {
-      const std::string conflict = Conflict(copies, element_size);
+  if (compare == Compare::kWhenRead && !kept.record) {
+    const auto first_if_equal = [=, name = tensor.name](const std::vector<Chunk>& all) {
+      const std::string conflict = Conflict(all, element_size);
       if (!conflict.empty())
         Fail(ErrorKind::kCorrupt, path, "tensor {}: {}", Quoted(name), conflict);
-      return copies[0].Located();
-    });
-  } else if (copies.size() > 1 && tensor.unreadable.empty()) {
+      return all[0].Located();
+    };
+    kept = Chunk::Derived(kept.box, std::move(copies), first_if_equal);
+  } else if (tensor.unreadable.empty()) {
     tensor.unreadable = Conflict(copies, element_size);
     tensor.is_damaged = !tensor.unreadable.empty();
   }
@@ -213,6 +218,7 @@ void MergePieces(StoredTensor& tensor, const std::string& path, Compare compare)
            FormatDims(piece.box.origin));
     }
   }
+  tensor.chunks.reserve(pieces.size());
   std::vector<size_t> order(pieces.size());
   std::iota(order.begin(), order.end(), 0);
   std::ranges::sort(order, [&](size_t a, size_t b) {

@@ -1,6 +1,7 @@
 #include "formats/dcp/items.h"
 
 #include <algorithm>
+#include <array>
 
 #include "base/fail.h"
 #include "formats/safetensors/header.h"
@@ -14,33 +15,64 @@ namespace {
 constexpr int64_t kItemSlack = int64_t{64} << 20;
 // torch writes about a kilobyte before a chunk's elements, and as much after them.
 constexpr int64_t kHeaderBytes = 1536;
-constexpr size_t kMostHeads = 256;
+
+// An item's first and last bytes, which hold all that is not its elements.
+std::array<io::Range, 2> HeadersOf(const io::Extent& item) {
+  const int64_t size = std::min(kHeaderBytes, item.size);
+  const int64_t first = item.size <= 2 * kHeaderBytes ? item.size : size;
+  return {{{item.source.get(), item.offset, first},
+           {item.source.get(), item.offset + item.size - size, size}}};
+}
+
+io::Extent WithHeaders(const io::Extent& item, io::Batch& batch) {
+  std::vector<io::Buffered> buffers;
+  for (const auto& [source, offset, size] : HeadersOf(item)) {
+    std::string bytes(size, '\0');
+    batch.Read(*source, offset, std::as_writable_bytes(std::span(bytes)));
+    buffers.push_back({offset, std::move(bytes)});
+  }
+  return {io::WithBuffers(item.source, std::move(buffers)), item.offset, item.size};
+}
+
+class ItemLocator final : public ChunkLocator {
+ public:
+  ItemLocator(std::shared_ptr<const ItemsOfTensor> tensor, const Item& item)
+      : tensor_(std::move(tensor)),
+        offset_(item.bytes.offset),
+        size_(item.bytes.size),
+        is_zstd_(item.is_zstd) {}
+
+  int64_t position() const override { return offset_; }
+
+  void AddRanges(const Chunk& listed, io::RangeList& ranges) const override {
+    if (is_zstd_) return;
+    for (const io::Range& range : HeadersOf({listed.source, offset_, size_})) {
+      ranges.push_back({range});
+    }
+  }
+
+ private:
+  Chunk Find(const Chunk& listed, io::Batch& batch) const override {
+    return tensor_->reader->Locate({{listed.source, offset_, size_}, is_zstd_}, tensor_->name,
+                                   tensor_->dtype, listed.box, batch);
+  }
+
+  std::shared_ptr<const ItemsOfTensor> tensor_;
+  int64_t offset_;
+  int64_t size_;
+  bool is_zstd_;
+};
 
 }  // namespace
+
+Chunk DeferredChunk(std::shared_ptr<const ItemsOfTensor> tensor, Box box, Item item) {
+  auto locator = std::make_shared<ItemLocator>(std::move(tensor), item);
+  return Chunk::Deferred(std::move(box), std::move(item.bytes.source), std::move(locator));
+}
 
 io::Extent ItemReader::Open(const Item& item, int64_t limit) const {
   if (!item.is_zstd) return item.bytes;
   return io::Extent::Whole(inflater_->Inflate(item.bytes, zip::Compression::kZstd, limit));
-}
-
-// Items are mostly located in file order, so one read gives an item's end and the next one's start.
-io::Extent ItemReader::WithHeaders(const io::Extent& item) {
-  const io::Source& file = *item.source;
-  const int64_t end = item.offset + item.size;
-  const auto read = [&](int64_t from, int64_t to) {
-    return io::Buffered{from, file.ReadString(from, std::min(to, file.size()) - from)};
-  };
-  const bool is_small = item.size <= 2 * kHeaderBytes;
-  io::Buffered tail = read(is_small ? item.offset : end - kHeaderBytes, end + kHeaderBytes);
-  io::Buffered head{item.offset};
-  {
-    const std::scoped_lock lock(mutex_);
-    if (auto known = heads_.extract({&file, item.offset})) head.bytes = std::move(known.mapped());
-    if (heads_.size() >= kMostHeads) heads_.clear();
-    heads_[{&file, end}] = tail.bytes.substr(end - tail.offset);
-  }
-  if (!is_small && head.bytes.empty()) head = read(item.offset, item.offset + kHeaderBytes);
-  return {io::WithBuffers(item.source, {std::move(head), std::move(tail)}), item.offset, item.size};
 }
 
 // In safetensors mode, all tensors of a file give the start of one safetensors image as theirs.
@@ -69,11 +101,12 @@ StoredTensor ItemReader::FromImage(const Item& item, const std::string& name, co
   return found->second;
 }
 
-Chunk ItemReader::Locate(const Item& item, const std::string& name, DType dtype, const Box& box) {
+Chunk ItemReader::Locate(const Item& item, const std::string& name, DType dtype, const Box& box,
+                         io::Batch& batch) {
   const std::string& path = item.bytes.source->name();
   const io::Extent bytes =
       item.is_zstd ? Open(item, (2 * ElementCount(box.shape) * ElementSize(dtype)) + kItemSlack)
-                   : WithHeaders(item.bytes);
+                   : WithHeaders(item.bytes, batch);
   StoredTensor held;
   // A safetensors header's length would have zeros in its upper half.
   if (bytes.source->ReadString(bytes.offset, 8).ends_with(std::string(4, '\0')) &&

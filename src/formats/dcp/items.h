@@ -28,7 +28,9 @@ class ItemReader {
   io::Extent Open(const Item& item, int64_t limit) const;
 
   // The chunk that `item` holds of tensor `name`. Throws unless it has this dtype and shape.
-  Chunk Locate(const Item& item, const std::string& name, DType dtype, const Box& box);
+  // `batch` may hold the item's headers.
+  Chunk Locate(const Item& item, const std::string& name, DType dtype, const Box& box,
+               io::Batch& batch);
 
  private:
   struct Image {
@@ -36,15 +38,21 @@ class ItemReader {
     Origins origins;
   };
 
-  // The item's bytes, with its first and last ones in memory.
-  io::Extent WithHeaders(const io::Extent& item);
   StoredTensor FromImage(const Item& item, const std::string& name, const Dims& origin);
 
   std::shared_ptr<zip::Inflater> inflater_ = std::make_shared<zip::Inflater>();
   std::mutex mutex_;
   std::map<std::pair<const io::Source*, int64_t>, Image> images_;
-  // What came with the end of an item, and is the start of the next one.
-  std::map<std::pair<const io::Source*, int64_t>, std::string> heads_;
 };
+
+// What all chunks of one tensor share, since there may be millions of them.
+struct ItemsOfTensor {
+  std::shared_ptr<ItemReader> reader;
+  std::string name;
+  DType dtype;
+};
+
+// A chunk whose item is read on first use.
+Chunk DeferredChunk(std::shared_ptr<const ItemsOfTensor> tensor, Box box, Item item);
 
 }  // namespace tensorhaul::formats::dcp

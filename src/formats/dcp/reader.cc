@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "catalog/coverage.h"
 #include "formats/dcp/items.h"
+#include "formats/dcp/metadata.h"
 #include "formats/dcp/nesting.h"
 #include "formats/torch/reader.h"
 #include "io/store.h"
@@ -25,69 +26,6 @@ struct Entry {
   bool is_tensor;
   StoredTensor tensor{};
   std::vector<Item> copies{};  // Of a bytes item: one from each rank that saved it.
-};
-
-std::string ReadWhole(const io::Source& file) {
-  if (file.size() > pickle::kMaxBytes) {
-    Fail(ErrorKind::kUnsupported, file.name(), "has {} bytes; the limit for a pickle is {}",
-         file.size(), pickle::kMaxBytes);
-  }
-  return file.ReadString(0, file.size());
-}
-
-// One metadata file, with its tables indexed.
-class Metadata {
- public:
-  explicit Metadata(const io::Source& file)
-      : path_(file.name()),
-        bytes_(ReadWhole(file)),
-        document_(pickle::Document::Parse(bytes_, path_)) {
-    const Node& places = document_.root()["storage_data"];
-    if (!entries().is_dict() || !places.is_dict()) {
-      Fail(ErrorKind::kCorrupt, path_, "not DCP metadata: it lists no tensors or no places");
-    }
-    for (size_t i = 0; i < places.items.size(); i += 2) {
-      const Node& index = *places.items[i];
-      places_[{Name(index["fqn"]), index["offset"].AsDims().value_or(Dims())}] =
-          places.items[i + 1];
-    }
-    const Node& paths = document_.root()["planner_data"];
-    for (size_t i = 0; paths.is_dict() && i < paths.items.size(); i += 2) {
-      if (paths.items[i]->text.size() > kMaxNameBytes) continue;
-      paths_[paths.items[i]->text] = paths.items[i + 1];
-    }
-  }
-
-  const std::string& path() const { return path_; }
-  int64_t size() const { return document_.size(); }
-  const Node& entries() const { return document_.root()["state_dict_metadata"]; }
-
-  const Node& own_metadata() const { return document_.root()["tensorhaul_metadata"]; }
-
-  std::string_view Name(const Node& node) const {
-    if (!node.AsString() || node.text.size() > kMaxNameBytes) {
-      Fail(ErrorKind::kCorrupt, path_, "a name is no string of at most {} bytes", kMaxNameBytes);
-    }
-    return node.text;
-  }
-
-  const Node* PathOf(std::string_view name) const {
-    const auto found = paths_.find(name);
-    return found != paths_.end() ? found->second : &document_.root();
-  }
-
-  // Null if nothing is stored there.
-  const Node* PlaceOf(std::string_view name, const Dims& origin) const {
-    const auto found = places_.find({name, origin});
-    return found != places_.end() ? found->second : nullptr;
-  }
-
- private:
-  std::string path_;
-  std::string bytes_;
-  pickle::Document document_;
-  std::map<std::pair<std::string_view, Dims>, const Node*> places_;
-  std::unordered_map<std::string_view, const Node*> paths_;
 };
 
 class Assembler {
@@ -159,29 +97,25 @@ class Assembler {
   }
 
   Item ItemAt(const Metadata& metadata, const std::string& name, const Dims& origin) {
-    const Node* place = metadata.PlaceOf(name, origin);
-    if (place == nullptr) {
+    const auto place = metadata.PlaceOf(name, origin);
+    if (!place) {
       Fail(ErrorKind::kCorrupt, metadata.path(), "{} has a hole: no file holds its part at {}",
            Quoted(name), FormatDims(origin));
     }
-    const std::string file_name(metadata.Name((*place)["relative_path"]));
+    const auto& [file_name, offset, length, is_zstd, unknown_transform] = *place;
     io::SourcePtr& file = files_[file_name];
     if (file == nullptr) {
-      file = open_(file_name);
+      file = open_(std::string(file_name));
       unclaimed_bytes_ += file->size();
     }
-    const int64_t offset = (*place)["offset"].AsInt().value_or(-1);
-    const int64_t length = (*place)["length"].AsInt().value_or(-1);
     if (offset < 0 || length < 0 || length > file->size() - offset) {
       Fail(ErrorKind::kTruncated, file->name(),
            "truncated: {} needs {} bytes at offset {}, but the file has {}", Quoted(name), length,
            offset, file->size());
     }
-    const Node& transforms = (*place)["transform_descriptors"];
-    const bool is_zstd = transforms.at(0).AsString() == "stream.zstd/1";
-    if (transforms.items.size() > (is_zstd ? 1U : 0U)) {
+    if (unknown_transform) {
       Fail(ErrorKind::kUnsupported, metadata.path(), "{} went through the unknown transform {}",
-           Quoted(name), Quoted(transforms.at(is_zstd ? 1 : 0).text));
+           Quoted(name), Quoted(*unknown_transform));
     }
     return {{file, offset, length}, is_zstd};
   }
@@ -199,23 +133,19 @@ class Assembler {
     if (described.dtype != tensor.dtype || described.shape != tensor.shape) {
       FailDisagreement(metadata, entry.name);
     }
+    const auto items =
+        std::make_shared<const ItemsOfTensor>(ItemsOfTensor{items_, entry.name, tensor.dtype});
     for (const Node* chunk : description["chunks"].items) {
-      auto origin = (*chunk)["offsets"].AsDims();
-      auto shape = (*chunk)["sizes"].AsDims();
+      std::optional<Box> box = metadata.BoxOf(*chunk);
       // Each chunk takes dozens of bytes, unless the pickle uses one list of them over and over.
       budget_ -= 8;
-      if (!origin || !shape || budget_ < 0) {
+      if (!box || budget_ < 0) {
         Fail(ErrorKind::kCorrupt, metadata.path(), "tensor {} has a malformed chunk",
              Quoted(entry.name));
       }
-      if (std::ranges::count(*shape, 0) > 0) continue;
-      const Item item = ItemAt(metadata, entry.name, *origin);
-      const Box box{std::move(*origin), std::move(*shape)};
-      tensor.chunks.push_back(
-          Chunk::Deferred(box, item.bytes.source, item.bytes.offset,
-                          [items = items_, item, name = entry.name, dtype = tensor.dtype, box] {
-                            return items->Locate(item, name, dtype, box);
-                          }));
+      if (std::ranges::count(box->shape, 0) > 0) continue;
+      Item item = ItemAt(metadata, entry.name, box->origin);
+      tensor.chunks.push_back(DeferredChunk(items, std::move(*box), std::move(item)));
     }
   }
 
@@ -243,7 +173,7 @@ class Assembler {
   std::deque<Metadata> metadata_;
   std::vector<Entry> entries_;
   std::unordered_map<std::string, size_t> numbers_;
-  std::unordered_map<std::string, io::SourcePtr> files_;
+  std::unordered_map<std::string_view, io::SourcePtr> files_;
   std::vector<std::string> differing_;
   int64_t budget_ = 0;  // What the pickles may still expand to, in their own bytes.
   // All bytes items share these, or many small ones could add up to any cost.

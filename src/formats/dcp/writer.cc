@@ -21,7 +21,7 @@ struct Place {
 };
 
 // One entry of the flattened tree.
-struct Item {
+struct WrittenItem {
   std::string name;
   std::vector<Value> path;  // Strings for dict keys, integers for list indices.
   const Value* value;
@@ -44,8 +44,8 @@ bool IsEntered(const Value& value) {
 class Flattener {
  public:
   // The items point into `tree`, and into this object.
-  std::vector<Item> Run(const Value& tree, std::span<const TensorSpec> specs,
-                        std::vector<std::string>& warnings) {
+  std::vector<WrittenItem> Run(const Value& tree, std::span<const TensorSpec> specs,
+                               std::vector<std::string>& warnings) {
     if (EntriesOf(tree) != nullptr || tree.kind == Kind::kList || tree.kind == Kind::kTuple) {
       Enter(tree, "");
     } else {
@@ -63,7 +63,7 @@ class Flattener {
   // DCP has no place for the attributes of a tensor or a dict, so tensors there get their own keys.
   void AddAttributes(std::span<const TensorSpec> specs) {
     std::unordered_set<std::string> placed;
-    for (const Item& item : items_) {
+    for (const WrittenItem& item : items_) {
       Value written = item.written();
       VisitTensors(written, "", [&](Value& tensor, const auto&) { placed.insert(tensor.text); });
     }
@@ -113,7 +113,7 @@ class Flattener {
     path_.pop_back();
   }
 
-  std::vector<Item> items_;
+  std::vector<WrittenItem> items_;
   std::deque<Value> attributes_;
   std::vector<Value> path_;
   std::unordered_set<std::string> names_;
@@ -124,12 +124,12 @@ std::string DataFileName(size_t number) { return fmt::format("__0_{}.distcp", nu
 
 class MetadataWriter {
  public:
-  std::string Run(const std::vector<Item>& items,
+  std::string Run(const std::vector<WrittenItem>& items,
                   const std::map<std::string, std::string>& metadata) {
     Begin("metadata:Metadata").String("state_dict_metadata").Emit(Op::kEmptyDict).Mark();
-    for (const Item& item : items) Description(item);
+    for (const WrittenItem& item : items) Description(item);
     out_.Emit(Op::kSetItems).String("planner_data").Emit(Op::kEmptyDict).Mark();
-    for (const Item& item : items) {
+    for (const WrittenItem& item : items) {
       out_.String(item.name).Mark();
       for (const Value& key : item.path) {
         key.kind == Kind::kInt ? out_.Int(key.integer) : out_.String(key.text);
@@ -137,7 +137,7 @@ class MetadataWriter {
       out_.Tuple();
     }
     out_.Emit(Op::kSetItems).String("storage_data").Emit(Op::kEmptyDict).Mark();
-    for (const Item& item : items) Location(item);
+    for (const WrittenItem& item : items) Location(item);
     out_.Emit(Op::kSetItems).String("storage_meta").None().String("version").String("1.0.0");
     if (!metadata.empty()) {
       out_.String("tensorhaul_metadata").Emit(Op::kEmptyDict).Mark();
@@ -166,7 +166,7 @@ class MetadataWriter {
     out_.String(name).Global("torch:Size").Mark().Ints(dims).Call();
   }
 
-  void Description(const Item& item) {
+  void Description(const WrittenItem& item) {
     out_.String(item.name);
     if (item.spec == nullptr) {
       New("metadata:BytesStorageMetadata");
@@ -196,7 +196,7 @@ class MetadataWriter {
     End();
   }
 
-  void Location(const Item& item) {
+  void Location(const WrittenItem& item) {
     Begin("metadata:MetadataIndex").String("fqn").String(item.name).String("index").None();
     if (item.spec != nullptr) SizeField("offset", Dims(item.spec->shape.size(), 0));
     End();
@@ -216,11 +216,11 @@ Layout LayOutFolder(const Value& tree, std::span<const TensorSpec> specs,
                     const std::map<std::string, std::string>& metadata, int64_t max_file_size,
                     std::vector<std::string>& warnings) {
   Flattener flattener;
-  std::vector<Item> items = flattener.Run(tree, specs, warnings);
+  std::vector<WrittenItem> items = flattener.Run(tree, specs, warnings);
   Layout layout;
   zip::FileWriter file;
   std::unordered_map<const TensorSpec*, Place> written;  // Tied tensors share an item.
-  for (Item& item : items) {
+  for (WrittenItem& item : items) {
     if (item.value->kind == Kind::kTensor) item.spec = &specs[index.at(item.value->text)];
     if (const auto tied = written.find(item.spec); tied != written.end()) {
       item.place = tied->second;

@@ -68,6 +68,48 @@ TEST(Pickle, LimitsNestingAndExpansion) {
   EXPECT_THAT(Parsing("\x80\x02Nr\xFF\xFF\xFF\xFF."), FailsWith(ErrorKind::kCorrupt, "memo"));
 }
 
+// Folds each object into the first item of its state.
+Document ParseFolding(const std::string& bytes) {
+  return Document::Parse(bytes, "file", INT64_MAX,
+                         [](const Node& object) { return object.state->at(0).AsInt(); });
+}
+
+TEST(Pickle, FoldsObjectsIntoNumbers) {
+  Writer out;
+  out.Mark();
+  for (const int64_t number : {1000, 2000}) {
+    out.Global("m:Thing").Mark().Call().Ints({number, 777}).Emit(Op::kBuild);
+  }
+  const std::string bytes = out.Ints({5, 600}).Tuple().Finish();
+  const Document document = ParseFolding(bytes);
+  EXPECT_EQ(document.root().at(0).kind, Kind::kFolded);
+  EXPECT_EQ(document.root().at(0).text, "Thing");
+  EXPECT_EQ(document.root().at(0).integer, 1000);
+  EXPECT_EQ(document.root().at(1).integer, 2000);
+  EXPECT_EQ(document.root().at(2).AsDims(), (Dims{5, 600}));
+}
+
+TEST(Pickle, FoldingKeepsWhatIsUsedAgain) {
+  Writer out;
+  // The first 256 entries of the memo always count as used again.
+  for (int i = 0; i < 300; ++i) {
+    out.Int(i).Remember();
+    out.Emit(Op::kPop);
+  }
+  out.Mark().Emit(Op::kEmptyList);
+  const int64_t list = out.Remember();
+  out.Global("m:Thing").Mark().Call().Mark().Int(1000);
+  const int64_t inner = out.Ints({300, 400}).Remember();
+  out.Recall(list).Ints({500, 600}).Emit(Op::kAppend).Tuple().Emit(Op::kBuild);
+  // These would take the place of nodes that were freed.
+  out.Ints(Dims(20, 999));
+  const std::string bytes = out.Recall(inner).Tuple().Finish();
+  const Document document = ParseFolding(bytes);
+  EXPECT_EQ(document.root().at(0).at(0).AsDims(), (Dims{500, 600}));
+  EXPECT_EQ(document.root().at(1).integer, 1000);
+  EXPECT_EQ(document.root().at(3).AsDims(), (Dims{300, 400}));
+}
+
 TEST(Pickle, WritesNoNameThatHidesOpcodes) {
   EXPECT_THAT([] { Writer().Global("a:b\nR"); }, FailsWith(ErrorKind::kInvalidArgument, "module"));
 }

@@ -21,13 +21,32 @@ namespace {
 // Python's own limit. The conversion takes quadratic time.
 constexpr size_t kMaxDigits = 4300;
 
+// Marks every memo index that the pickle may fetch. It looks at bytes and not at opcodes, so it
+// marks a few too many.
+std::vector<bool> FindFetchedIndices(std::string_view bytes) {
+  std::vector<bool> fetched(bytes.size() + 257);
+  std::fill_n(fetched.begin(), 256, true);
+  for (size_t at = 0;
+       (at = bytes.find(static_cast<char>(Op::kLongBinGet), at)) != std::string_view::npos;) {
+    const uint64_t index = ReadLittle(bytes.substr(++at, 4));
+    if (index < fetched.size()) fetched[index] = true;
+  }
+  return fetched;
+}
+
 }  // namespace
 
 // The pickle stack machine, with every call replaced by a node that describes it.
 class Machine {
  public:
-  Machine(std::string_view bytes, std::string_view path, int64_t limit)
-      : bytes_(bytes), path_(path), limit_(limit), copy_budget_((2 * std::ssize(bytes)) + 65536) {}
+  Machine(std::string_view bytes, std::string_view path, int64_t limit, const Fold& fold)
+      : bytes_(bytes),
+        path_(path),
+        limit_(limit),
+        copy_budget_((2 * std::ssize(bytes)) + 65536),
+        fold_(fold) {
+    if (fold) fetched_ = FindFetchedIndices(bytes);
+  }
 
   Document Run() {
     if (bytes_.starts_with(static_cast<char>(Op::kProto))) {
@@ -120,6 +139,31 @@ class Machine {
     parent.nesting = std::max<uint16_t>(parent.nesting, child.nesting + 1);
   }
 
+  // Folding frees the nodes that were made after an object. That is safe while each node is on the
+  // stack just once. A node that can come back, and all that it holds or is given, must stay.
+  Node* Reused(Node* node) {
+    node->is_reused = true;
+    kept_count_ = node_count_;
+    return node;
+  }
+  void NoteChange(Node* node) {
+    if (node->is_reused) Reused(node);
+  }
+
+  void FoldIfWanted(Node& object) {
+    const std::optional<int64_t> number =
+        fold_ && object.is_object() ? fold_(object) : std::nullopt;
+    if (!number) return;
+    object.text = object.maker_name();
+    object.kind = Kind::kFolded;
+    object.integer = *number;
+    object.items = Nodes();
+    object.state = nullptr;
+    for (; node_count_ > std::max<size_t>(kept_count_, size_t{object.serial} + 1); --node_count_) {
+      document_.nodes_.pop_back();
+    }
+  }
+
   void IndexIfLarge(Node& node) {
     constexpr size_t kMostItemsToSearch = 128;
     if (node.is_dict() && node.items.size() > kMostItemsToSearch && node.key_index == nullptr) {
@@ -128,8 +172,10 @@ class Machine {
   }
 
   Node* Make(Kind kind, Nodes items = {}) {
+    if (node_count_ > UINT32_MAX) Bad("it has too many values");
     Node& node = document_.nodes_.emplace_back();
     node.kind = kind;
+    node.serial = node_count_++;
     node.items = std::move(items);
     for (const Node* item : node.items) Nest(node, *item);
     IndexIfLarge(node);
@@ -155,7 +201,7 @@ class Machine {
   }
   // The commonest values cannot change, and share one node each.
   Node* Shared(size_t slot, Kind kind, int64_t value = 0) {
-    if (shared_[slot] == nullptr) shared_[slot] = Integer(value, kind);
+    if (shared_[slot] == nullptr) shared_[slot] = Reused(Integer(value, kind));
     return shared_[slot];
   }
 
@@ -281,6 +327,7 @@ class Machine {
     for (const Node* item : items) Nest(*top, *item);
     target->items.insert(target->items.end(), items.begin(), items.end());
     IndexIfLarge(*target);
+    NoteChange(top);
   }
 
   bool Container(Op op) {
@@ -436,10 +483,12 @@ class Machine {
         }
         Nest(*Top(), *state);
         Top()->state = state;
+        NoteChange(Top());
+        FoldIfWanted(*Top());
         break;
       }
       case Op::kBinPersId:
-        stack_.push_back(Make(Kind::kPersistent, PopMany(1)));
+        stack_.push_back(Reused(Make(Kind::kPersistent, PopMany(1))));
         document_.persistent_ids_.push_back(stack_.back());
         break;
       default:
@@ -451,8 +500,10 @@ class Machine {
   void Put(uint64_t index) {
     // Picklers number their memo densely, so an index cannot be far ahead of the bytes read.
     if (index > at_ + 256) Bad("a memo index is out of range");
+    if (index == memo_.size()) memo_.push_back(nullptr);
     if (index >= memo_.size()) memo_.resize(index + 1);
-    memo_[index] = Top();
+    Node* const top = Top();
+    memo_[index] = !fold_ || fetched_[index] ? Reused(top) : nullptr;
   }
   void Get(uint64_t index) {
     if (index >= memo_.size() || memo_[index] == nullptr) Bad("a memo entry is missing");
@@ -472,7 +523,7 @@ class Machine {
         PopToMark();
         break;
       case Op::kDup:
-        stack_.push_back(Top());
+        stack_.push_back(Reused(Top()));
         break;
       case Op::kFrame:
         Take(8);
@@ -502,6 +553,10 @@ class Machine {
   std::string_view path_;
   int64_t limit_;
   int64_t copy_budget_;
+  const Fold& fold_;
+  std::vector<bool> fetched_;  // By memo index; only if there is a fold.
+  size_t node_count_ = 0;
+  size_t kept_count_ = 0;  // The first nodes, which folding may not free.
   size_t at_ = 0;
   uint64_t protocol_ = 1;  // The first that names itself is 2.
   Document document_;
@@ -511,8 +566,9 @@ class Machine {
   std::array<Node*, 260> shared_{};
 };
 
-Document Document::Parse(std::string_view bytes, std::string_view path, int64_t limit) {
-  return Machine(bytes.substr(0, limit), path, limit).Run();
+Document Document::Parse(std::string_view bytes, std::string_view path, int64_t limit,
+                         const Fold& fold) {
+  return Machine(bytes.substr(0, limit), path, limit, fold).Run();
 }
 
 }  // namespace tensorhaul::pickle

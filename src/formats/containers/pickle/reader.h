@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <deque>
 #include <forward_list>
+#include <functional>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -44,10 +45,14 @@ struct Node {
     kCall,         // What callable(*arguments) would have returned.
     kInstance,     // What callable.__new__(callable, *arguments) would have returned.
     kPersistent,   // items: the one persistent id
+    kFolded,       // text: the name of the object's class; integer: what a Fold made of it
   };
 
   Kind kind = Kind::kNone;
-  uint16_t nesting = 0;  // The reader's own.
+  // These three are the reader's own.
+  bool is_reused = false;
+  uint16_t nesting = 0;
+  uint32_t serial = 0;
   union {
     int64_t integer = 0;
     double real;
@@ -86,6 +91,10 @@ struct Node {
   std::optional<Dims> AsDims() const;
 };
 
+// Is shown each object once it has its state. It may return a number to stand for the object, whose
+// nodes are then freed, though not their texts. So millions of small objects take little memory.
+using Fold = std::function<std::optional<int64_t>(const Node& object)>;
+
 // A parsed pickle. Nothing in it is imported or called: classes and functions stay names.
 // Only the spellings of bytes, bytearray, set, frozenset and OrderedDict are recognised.
 class Document {
@@ -93,7 +102,8 @@ class Document {
   // Reads the pickle (protocols 1 to 5) that `bytes` starts with. The nodes point into `bytes`.
   // Throws kTruncated if it ends early, and kCorrupt or kUnsupported otherwise, naming `path`.
   // One that shows itself to be longer than `limit` is unsupported, even if it ends early.
-  static Document Parse(std::string_view bytes, std::string_view path, int64_t limit = INT64_MAX);
+  static Document Parse(std::string_view bytes, std::string_view path, int64_t limit = INT64_MAX,
+                        const Fold& fold = {});
 
   // NOLINTNEXTLINE(performance-noexcept-move-constructor): moving a deque allocates.
   Document(Document&&) = default;
