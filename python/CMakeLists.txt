@@ -8,6 +8,7 @@ nanobind_add_module(_core NB_SUPPRESS_WARNINGS NB_DOMAIN tensorhaul ${binding_so
 target_link_libraries(_core PRIVATE tensorhaul_core)
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 tensorhaul_warnings(_core)
+tensorhaul_compile_by_folder(_core)
 
 nanobind_add_stub(_core_stub MODULE _core OUTPUT _core.pyi
   PYTHON_PATH ${CMAKE_CURRENT_BINARY_DIR} DEPENDS _core)

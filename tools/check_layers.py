@@ -7,7 +7,9 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 # These layers see stores and keys, and never a path.
-WITHOUT_PATHS = {"catalog", "formats", "quant", "views", "plan", "exec"}
+WITHOUT_PATHS = {"catalog", "formats", "quant", "views", "plan", "decode", "exec"}
+# These work on what others have read.
+WITHOUT_READS = {"plan", "decode"}
 
 
 def documented_layers() -> list[str]:
@@ -29,6 +31,8 @@ def problems_in(file: Path, layers: list[str]) -> Iterator[str]:
             yield f"{header} is private to the local store"
     if layer in WITHOUT_PATHS and re.search(r"<filesystem>|std::filesystem", text):
         yield "it uses std::filesystem, and not a store"
+    if layer in WITHOUT_READS and re.search(r"\b(Read(At|All|Batch|String)|Located|Batch)\b", text):
+        yield "it reads from a source"
 
 
 def main() -> int:

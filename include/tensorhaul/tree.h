@@ -21,6 +21,7 @@ struct Alias {
 };
 
 // The tensors that shared memory with another, by name. Tied weights are among them.
-TENSORHAUL_API std::map<std::string, Alias> AliasesOf(const Checkpoint& checkpoint);
+TENSORHAUL_API std::map<std::string, Alias> AliasesOf(const Checkpoint& checkpoint,
+                                                      const JobOptions& job = {});
 
 }  // namespace tensorhaul

@@ -129,7 +129,12 @@ void BindTree(nb::module_& module) {
         return Describe(TreeOf(checkpoint), made);
       },
       "checkpoint"_a, "made"_a);
-  module.def("aliases_of", &AliasesOf, "checkpoint"_a, Released());
+  module.def(
+      "aliases_of",
+      [](const Checkpoint& checkpoint, std::optional<int> threads) {
+        return AliasesOf(checkpoint, MakeJob(threads));
+      },
+      "checkpoint"_a, "threads"_a.none(), Released());
 }
 
 }  // namespace tensorhaul::binding

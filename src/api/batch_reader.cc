@@ -9,6 +9,7 @@
 #include "exec/locate.h"
 #include "exec/reader.h"
 #include "exec/task_loop.h"
+#include "plan/byte_ranges.h"
 #include "plan/request.h"
 #include "plan/tiling.h"
 #include "views/arrange.h"
@@ -126,7 +127,7 @@ void BatchReader::Read(size_t batch, std::span<std::byte> buffer, const JobOptio
   }
   const std::vector<Piece>& pieces = batches()[batch].pieces;
   std::vector<plan::Slabs> slabs;
-  exec::Work work{.reads_around = state_->whole};
+  exec::Work work{.batch = {.reads_around = state_->whole}};
   int64_t end = 0;
   for (const Piece& piece : pieces) {
     const Item& item = state_->items.at(piece.request);
@@ -142,16 +143,17 @@ void BatchReader::Read(size_t batch, std::span<std::byte> buffer, const JobOptio
     for (size_t d = 0; d < box.origin.size(); ++d) box.origin[d] += pieces[p].origin[d];
     return box;
   };
-  work.add_extents = [&](size_t p, int64_t slab, plan::Extents& extents) {
-    plan::AddExtents(extents, state_->items.at(pieces[p].request).tensor, box_of(p, slab));
+  work.add_ranges = [&](size_t p, const Interval& steps, io::RangeList& ranges) {
+    for (int64_t slab = steps.start; slab < steps.stop; ++slab) {
+      plan::AddRanges(ranges, state_->items.at(pieces[p].request).tensor, box_of(p, slab));
+    }
   };
   work.run = [&](size_t p, int64_t slab, const exec::StepContext& context) {
     const Item& item = state_->items.at(pieces[p].request);
     const int64_t width = ElementSize(item.dtype);
     const int64_t offset = pieces[p].offset + (slabs[p].Start(slabs[p].At(slab)) * width);
     const Box box = box_of(p, slab);
-    exec::CopyBox(item.tensor, box, item.dtype, &buffer[offset], context.buffers,
-                  state_->integrity);
+    exec::CopyBox(item.tensor, box, item.dtype, &buffer[offset], context, state_->integrity);
     return ElementCount(box.shape) * width;
   };
   exec::Job running(job, end);

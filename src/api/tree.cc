@@ -5,6 +5,7 @@
 #include "api/checkpoint_state.h"
 #include "api/ties.h"
 #include "catalog/value_tree.h"
+#include "exec/locate.h"
 
 namespace tensorhaul {
 
@@ -28,7 +29,10 @@ Value TreeOf(const Checkpoint& checkpoint) {
   return tree;
 }
 
-std::map<std::string, Alias> AliasesOf(const Checkpoint& checkpoint) {
+std::map<std::string, Alias> AliasesOf(const Checkpoint& checkpoint, const JobOptions& job) {
+  exec::ChunkFinder chunks;
+  for (const views::LogicalTensor& tensor : checkpoint.state().tensors) chunks.Add(tensor);
+  chunks.Locate(job);
   return api::FindAliases(checkpoint.state().tensors);
 }
 

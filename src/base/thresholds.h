@@ -7,8 +7,8 @@ namespace tensorhaul {
 // The sizes at which a job changes its method. They decide its speed, and never its result.
 struct Thresholds {
   int64_t bytes_per_thread = int64_t{512} << 10;
-  // A smaller job does not look where its bytes lie, so it neither prefetches nor maps them.
-  int64_t prefetch_bytes = int64_t{1} << 20;
+  // A task that reads less of a local file leaves it to the kernel's own read-ahead.
+  int64_t prefetch_bytes = int64_t{256} << 10;
   // Unmapping interrupts every other thread, so a mapped range must be long to pay.
   int64_t mapping_bytes = int64_t{3} << 20;
   // Pages smaller than huge ones cost more to map than pread costs to copy.

@@ -13,6 +13,7 @@
 
 #include "base/dims.h"
 #include "base/json.h"
+#include "io/batch.h"
 #include "io/store.h"
 #include "tensorhaul/dtype.h"
 
@@ -55,34 +56,44 @@ struct Chunk {
   // chunks cannot afford on opening. Only `box` and the name of `source` then mean anything.
   std::shared_ptr<ChunkLocator> locator{};
 
-  // The chunk with all its fields. Call it only for a chunk whose elements are wanted.
+  // The chunk with all its fields, which may take a read. Call it only for a chunk whose elements
+  // are wanted.
   const Chunk& Located() const;
+  // The same without a read, once the chunk's locator has been prepared.
+  const Chunk& Known() const;
+  bool is_unlocated() const;
 
-  // A chunk of `file`, whose header is at `position`, that `locate` finds on first use.
-  static Chunk Deferred(Box box, io::SourcePtr file, int64_t position,
-                        std::function<Chunk()> locate);
+  // A chunk of `file` that `locator` finds on first use.
+  static Chunk Deferred(Box box, io::SourcePtr file, std::shared_ptr<ChunkLocator> locator);
+  // A chunk that `derive` makes on first use, after `inputs` have been located.
+  static Chunk Derived(Box box, std::vector<Chunk> inputs,
+                       std::function<Chunk(const std::vector<Chunk>&)> derive);
 };
 
-// Finds a deferred chunk once, on any thread.
+// Finds a deferred chunk once, on any thread. `listed` is always that chunk.
 class ChunkLocator {
  public:
-  ChunkLocator(int64_t position, std::function<Chunk()> locate)
-      : position_(position), locate_(std::move(locate)) {}
+  virtual ~ChunkLocator() = default;
 
-  int64_t position() const { return position_; }
+  // Where in its file the search begins.
+  virtual int64_t position() const = 0;
+  // Appends what the search will read.
+  virtual void AddRanges(const Chunk& listed, io::RangeList& ranges) const = 0;
+
   bool is_done() const { return done_; }
-
-  // Finds the chunk ahead of its use. A failure is kept, and the next Get throws it.
-  void Prepare();
-  const Chunk& Get();
+  // Finds the chunk ahead of its use. A failure is kept until the next try.
+  void Prepare(const Chunk& listed, io::Batch& batch);
+  // What Prepare found, or its failure.
+  const Chunk& Result();
+  // The same, but this searches unless a failure has yet to be reported.
+  const Chunk& Get(const Chunk& listed);
 
  private:
-  void Find();
+  virtual Chunk Find(const Chunk& listed, io::Batch& batch) const = 0;
 
-  int64_t position_;
-  std::function<Chunk()> locate_;
   std::mutex mutex_;
   std::atomic<bool> done_ = false;
+  std::atomic<bool> failure_is_unreported_ = false;
   std::unique_ptr<Chunk> chunk_;
   std::exception_ptr failure_;
 };

@@ -6,7 +6,7 @@
 #include <cmath>
 
 #include "base/fail.h"
-#include "exec/decode/code_tile.h"
+#include "decode/code_tile.h"
 #include "exec/reader.h"
 #include "kernels/minifloat.h"
 #include "plan/tiling.h"
@@ -14,6 +14,8 @@
 namespace tensorhaul::exec {
 namespace {
 
+using decode::CastFloats;
+using decode::kDecodeBatch;
 using kernels::BestKernels;
 
 // Whole rows of nearly any model fit, and those are written with one call.
@@ -58,14 +60,14 @@ class BlockFp8Producer final : public Producer {
 
   Box BoxOf(int64_t step) const override { return plan::GridCell(tensor_.shape, band_, step); }
 
-  void Produce(int64_t step, TileBuffers& buffers, IntegrityCheck& integrity,
+  void Produce(int64_t step, const StepContext& context, IntegrityCheck& integrity,
                const Emit& emit) override {
     const Box band = BoxOf(step);
     const int64_t rows = band.shape.end()[-2];
     const int64_t columns = band.shape.back();
-    std::byte* const buffer = buffers.slab.Get(rows * columns * ElementSize(dtype_));
+    std::byte* const buffer = context.buffers.slab.Get(rows * columns * ElementSize(dtype_));
     const std::byte* const values =
-        ReadBox(tensor_, band, dtype_, buffer, buffers, integrity).data();
+        ReadBox(tensor_, band, dtype_, buffer, context, integrity).data();
 
     const std::vector<float> multipliers = FindMultipliers(values, band);
     // The codes overwrite values that have been used.

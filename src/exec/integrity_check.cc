@@ -62,7 +62,7 @@ void IntegrityCheck::Expect(const plan::Plan& plan) {
     for (const StoredTensor* input : copy.quantized->inputs()) {
       const int64_t width = ElementSize(input->dtype);
       for (const Chunk& chunk : input->chunks) {
-        ExpectChunk(chunk.Located(), input->name,
+        ExpectChunk(chunk.Known(), input->name,
                     completes ? ElementCount(chunk.box.shape) * width : 0, width);
       }
     }

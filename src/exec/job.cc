@@ -22,6 +22,10 @@ constexpr int64_t kMemoryPerRead = 16'000'000;
 constexpr int kMostThreads = 1024;
 constexpr std::chrono::milliseconds kReportEvery(50);
 
+int64_t ReadsInFlight(const JobOptions& options) {
+  return std::min(kReadsInFlight, options.max_memory / kMemoryPerRead);
+}
+
 // The host may have turned on flush-to-zero, which threads inherit and which would change results.
 class DefaultFloatEnvironment {
  public:
@@ -115,7 +119,7 @@ void Job::ParallelFor(int64_t count, const std::function<void(int64_t, TileBuffe
         Poll();
         if (prefetch.fetch && (cold_ || prefetch.is_cold(index))) {
           cold_ = true;
-          use_threads(std::min(kReadsInFlight, options_.max_memory / kMemoryPerRead));
+          use_threads(ReadsInFlight(options_));
           prefetch.fetch(index);
         }
         const BufferPool::Loan loan(pool);
@@ -131,6 +135,10 @@ void Job::ParallelFor(int64_t count, const std::function<void(int64_t, TileBuffe
   }
   stopping_ = false;
   if (failure) std::rethrow_exception(failure);
+}
+
+int64_t Job::fetch_budget() const {
+  return options_.max_memory / 2 / std::max<int64_t>(threads(), ReadsInFlight(options_));
 }
 
 void Job::Poll() {

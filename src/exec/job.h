@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/memory.h"
+#include "decode/workspace.h"
 #include "tensorhaul/job.h"
 
 namespace tensorhaul::exec {
@@ -15,10 +16,10 @@ namespace tensorhaul::exec {
 // One thread's working memory. Each buffer has one user, so that the stages can nest.
 struct TileBuffers {
   Scratch fetched;  // Bytes as they lie in a file.
-  Scratch values;   // A tile on its way to a strided destination.
   Scratch codes;
-  Scratch scales;
-  Scratch decoded;
+  Scratch scales;  // With the zero points, and all else that goes with them.
+  Scratch group_index;
+  decode::Workspace workspace;
   Scratch slab;  // For the caller of a read; at most Job::slab_budget() bytes.
 };
 
@@ -57,6 +58,8 @@ class Job {
   int threads() const { return static_cast<int>(buffers_.size()); }
   // The bytes that each thread may hold besides its tiles.
   int64_t slab_budget() const { return slab_budget_; }
+  // The bytes that each task which has been fetched may hold: together, half of the budget.
+  int64_t fetch_budget() const;
 
  private:
   JobOptions options_;

@@ -23,9 +23,14 @@ void ChunkFinder::Locate(const JobOptions& options) {
   });
   chunks_.erase(std::ranges::unique(chunks_, {}, &Chunk::locator).begin(), chunks_.end());
   const int64_t count = std::ssize(chunks_);
-  Work work{.items = {{count, count * kHeaderCost}}};
-  work.run = [&](size_t, int64_t i, const StepContext&) {
-    chunks_[i]->locator->Prepare();
+  Work work{.items = {{count, count * kHeaderCost}}, .batch = {.buffers_all = true}};
+  work.add_ranges = [&](size_t, const Interval& steps, io::RangeList& ranges) {
+    for (const Chunk* chunk : std::span(chunks_).subspan(steps.start, steps.size())) {
+      chunk->locator->AddRanges(*chunk, ranges);
+    }
+  };
+  work.run = [&](size_t, int64_t i, const StepContext& context) {
+    chunks_[i]->locator->Prepare(*chunks_[i], context.batch);
     return int64_t{0};
   };
   Job job(options, 0, count * kHeaderCost);

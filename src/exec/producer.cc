@@ -28,11 +28,12 @@ class TensorProducer final : public Producer {
 
   Box BoxOf(int64_t step) const override { return slabs_->At(step); }
 
-  void Produce(int64_t step, TileBuffers& buffers, IntegrityCheck& integrity,
+  void Produce(int64_t step, const StepContext& context, IntegrityCheck& integrity,
                const Emit& emit) override {
     const Box slab = BoxOf(step);
-    std::byte* const buffer = buffers.slab.Get(ElementCount(slab.shape) * ElementSize(dtype_));
-    const auto bytes = ReadBox(tensor_, slab, dtype_, buffer, buffers, integrity);
+    std::byte* const buffer =
+        context.buffers.slab.Get(ElementCount(slab.shape) * ElementSize(dtype_));
+    const auto bytes = ReadBox(tensor_, slab, dtype_, buffer, context, integrity);
     // Decoding has no cast of its own that would count these.
     if (dtype_ == DType::kF16 && tensor_.role == views::LogicalTensor::Role::kDequantized) {
       integrity.overflows().Add(

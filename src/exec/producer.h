@@ -7,7 +7,7 @@
 
 #include "catalog/file_layout.h"
 #include "exec/integrity_check.h"
-#include "exec/job.h"
+#include "exec/task_loop.h"
 #include "views/logical.h"
 
 namespace tensorhaul::exec {
@@ -28,7 +28,7 @@ class Producer {
   // The part of the input that a step reads.
   virtual Box BoxOf(int64_t step) const = 0;
   // The steps together emit each byte of each output once.
-  virtual void Produce(int64_t step, TileBuffers& buffers, IntegrityCheck& integrity,
+  virtual void Produce(int64_t step, const StepContext& context, IntegrityCheck& integrity,
                        const Emit& emit) = 0;
 };
 

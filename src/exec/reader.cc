@@ -4,17 +4,17 @@
 
 #include "base/fail.h"
 #include "base/thresholds.h"
-#include "exec/decode/dequantize_tile.h"
-#include "exec/task_loop.h"
+#include "exec/tile.h"
+#include "plan/byte_ranges.h"
 
 namespace tensorhaul::exec {
 namespace {
 
 // Returns the bytes that it wrote.
-int64_t RunTile(const plan::Copy& copy, int64_t index, const TileContext& context) {
+int64_t RunNamedTile(const plan::Copy& copy, int64_t index, const TileContext& context) {
   const Box tile = copy.Tile(index);
   try {
-    (copy.quantized != nullptr ? RunQuantizedTile : RunStoredTile)(copy, tile, context);
+    RunTile(copy, tile, context);
   } catch (const Error& error) {
     throw Error(error.kind(), "",
                 fmt::format("{} (reading tensor {})", error.what(), Quoted(*copy.name)),
@@ -39,35 +39,37 @@ void RunPlan(plan::Plan plan, PlanOptions how, const JobOptions& options) {
   integrity.Expect(plan);
 
   const bool non_temporal = total >= CurrentThresholds().non_temporal_bytes;
-  work.reads_around = total >= integrity.file_bytes() / 2;
-  work.add_extents = [&](size_t copy, int64_t tile, plan::Extents& extents) {
-    plan::AddExtents(extents, plan[copy], tile);
+  work.batch = {.mapping_bytes = job.slab_budget(),
+                .reads_around = total >= integrity.file_bytes() / 2};
+  work.add_ranges = [&](size_t copy, const Interval& tiles, io::RangeList& ranges) {
+    plan::AddRanges(ranges, plan[copy], tiles);
   };
   work.run = [&](size_t copy, int64_t tile, const StepContext& step) {
-    return RunTile(plan[copy], tile,
-                   {step.buffers, integrity, non_temporal, how.fresh_memory, &step.mapped_ranges});
+    return RunNamedTile(plan[copy], tile, {step, integrity, non_temporal, how.fresh_memory});
   };
   RunWork(work, job);
   integrity.Finish(job);
 }
 
 std::span<const std::byte> ReadBox(const views::LogicalTensor& tensor, const Box& box, DType dtype,
-                                   std::byte* buffer, TileBuffers& buffers,
+                                   std::byte* buffer, const StepContext& step,
                                    IntegrityCheck& integrity) {
   plan::Plan plan;
   plan::AddRead(plan, tensor, plan::SelectBox(box), {buffer, dtype, box.shape});
   const size_t bytes = ElementCount(box.shape) * ElementSize(dtype);
-  const TileContext context{buffers, integrity};
-  if (const std::byte* found = FindWhole(plan, context)) return {found, bytes};
+  const TileContext context{step, integrity};
+  // The caller may read more before it uses the result.
+  const TileContext lasting{.step = step, .integrity = integrity, .may_move_window = false};
+  if (const std::byte* found = FindWhole(plan, lasting)) return {found, bytes};
   for (const plan::Copy& copy : plan) {
-    for (int64_t i = 0, count = copy.TileCount(); i < count; ++i) RunTile(copy, i, context);
+    for (int64_t i = 0, count = copy.TileCount(); i < count; ++i) RunNamedTile(copy, i, context);
   }
   return {buffer, bytes};
 }
 
 void CopyBox(const views::LogicalTensor& tensor, const Box& box, DType dtype, std::byte* out,
-             TileBuffers& buffers, IntegrityCheck& integrity) {
-  const auto bytes = ReadBox(tensor, box, dtype, out, buffers, integrity);
+             const StepContext& step, IntegrityCheck& integrity) {
+  const auto bytes = ReadBox(tensor, box, dtype, out, step, integrity);
   if (bytes.data() != out) std::ranges::copy(bytes, out);
 }
 

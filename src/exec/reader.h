@@ -3,7 +3,7 @@
 #include <span>
 
 #include "exec/integrity_check.h"
-#include "exec/job.h"
+#include "exec/task_loop.h"
 #include "plan/read_plan.h"
 
 namespace tensorhaul::exec {
@@ -19,11 +19,11 @@ void RunPlan(plan::Plan plan, PlanOptions how, const JobOptions& options);
 // The row-major bytes of a box of `tensor` as `dtype`, read on this thread into `buffer`, or found
 // where they already lie in memory. `integrity` must expect the tensor.
 std::span<const std::byte> ReadBox(const views::LogicalTensor& tensor, const Box& box, DType dtype,
-                                   std::byte* buffer, TileBuffers& buffers,
+                                   std::byte* buffer, const StepContext& step,
                                    IntegrityCheck& integrity);
 
 // The same, but the bytes always end up in `out`.
 void CopyBox(const views::LogicalTensor& tensor, const Box& box, DType dtype, std::byte* out,
-             TileBuffers& buffers, IntegrityCheck& integrity);
+             const StepContext& step, IntegrityCheck& integrity);
 
 }  // namespace tensorhaul::exec

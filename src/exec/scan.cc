@@ -5,6 +5,7 @@
 #include "exec/locate.h"
 #include "exec/reader.h"
 #include "exec/task_loop.h"
+#include "plan/byte_ranges.h"
 #include "plan/tiling.h"
 
 namespace tensorhaul::exec {
@@ -38,19 +39,21 @@ void Scan(std::span<const Readings> groups, IntegrityCheck& integrity, const Job
     work.items.push_back(
         {slabs.back().count(), ElementCount(groups[g][0].tensor->shape) * widths[g]});
   }
-  work.add_extents = [&](size_t g, int64_t step, plan::Extents& extents) {
+  work.add_ranges = [&](size_t g, const Interval& steps, io::RangeList& ranges) {
     for (const Reading& reading : groups[g]) {
-      plan::AddExtents(extents, *reading.tensor, slabs[g].At(step));
+      for (int64_t step = steps.start; step < steps.stop; ++step) {
+        plan::AddRanges(ranges, *reading.tensor, slabs[g].At(step));
+      }
     }
   };
   work.run = [&](size_t g, int64_t step, const StepContext& context) {
-    TileBuffers& buffers = context.buffers;
     const Box slab = slabs[g].At(step);
     const int64_t count = ElementCount(slab.shape);
-    std::byte* buffer = buffers.slab.Get((count * widths[g]) + (kLine * std::ssize(groups[g])));
+    std::byte* buffer =
+        context.buffers.slab.Get((count * widths[g]) + (kLine * std::ssize(groups[g])));
     std::vector<std::span<const std::byte>> runs;
     for (const Reading& reading : groups[g]) {
-      runs.push_back(ReadBox(*reading.tensor, slab, reading.dtype, buffer, buffers, integrity));
+      runs.push_back(ReadBox(*reading.tensor, slab, reading.dtype, buffer, context, integrity));
       buffer += CeilDiv(std::ssize(runs.back()), kLine) * kLine;
     }
     visit(g, runs);

@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "exec/task_loop.h"
+#include "plan/byte_ranges.h"
 
 namespace tensorhaul::exec {
 namespace {
@@ -155,16 +156,18 @@ void Scatter::Run(Job& job) {
     order.push_back(p);
     work.items.push_back({producers_[p]->Divide(budget), input.size_bytes()});
   }
-  work.add_extents = [&](size_t i, int64_t step, plan::Extents& extents) {
+  work.add_ranges = [&](size_t i, const Interval& steps, io::RangeList& ranges) {
     const Producer& producer = *producers_[order[i]];
-    plan::AddExtents(extents, producer.input(), producer.BoxOf(step));
+    for (int64_t step = steps.start; step < steps.stop; ++step) {
+      plan::AddRanges(ranges, producer.input(), producer.BoxOf(step));
+    }
   };
   work.run = [&](size_t i, int64_t step, const StepContext& context) {
     int64_t written = 0;
     const auto emit = [&](size_t output, int64_t offset, std::span<const std::byte> bytes) {
       written += Deliver(first_tensor_[order[i]] + output, offset, bytes);
     };
-    producers_[order[i]]->Produce(step, context.buffers, integrity_, emit);
+    producers_[order[i]]->Produce(step, context, integrity_, emit);
     return written;
   };
   RunWork(work, job);

@@ -1,16 +1,15 @@
 #include "exec/task_loop.h"
 
 #include <algorithm>
+#include <memory>
 #include <utility>
 
-#include "base/thresholds.h"
+#include "base/dims.h"
 #include "kernels/kernels.h"
 
 namespace tensorhaul::exec {
 namespace {
 
-// Less is left to the kernel's own read-ahead.
-constexpr int64_t kWorthFetching = int64_t{256} << 10;
 // A task that has done this much looks whether the job is to stop.
 constexpr int64_t kLongTask = int64_t{16} << 20;
 
@@ -46,13 +45,13 @@ class Tasks {
 
   int64_t count() const { return std::ssize(starts_) - 1; }
 
-  // Calls visit(item, step) for each step of a task.
+  // Calls visit(item, steps) for each item that a task has steps of.
   template <typename Visit>
-  void ForEachStep(int64_t task, const Visit& visit) const {
+  void ForEachItem(int64_t task, const Visit& visit) const {
     const Position end = starts_[task + 1];
     for (Position at = starts_[task]; at < end; at = {at.item + 1, 0}) {
       const int64_t stop = at.item == end.item ? end.step : items_[at.item].steps;
-      for (; at.step < stop; ++at.step) visit(at.item, at.step);
+      if (at.step < stop) visit(at.item, Interval{at.step, stop});
     }
   }
 
@@ -67,54 +66,42 @@ class Tasks {
   std::vector<Position> starts_;
 };
 
-// Waits for the last byte, and tells whether it had to.
-bool EndIsCold(const plan::Extents& extents) {
-  int64_t bytes = 0;
-  for (const plan::Extent& extent : extents) bytes += extent.size;
-  if (bytes < kWorthFetching) return false;
-  const plan::Extent& last = extents.back();
-  return last.source->IsCold(last.offset + last.size - 1);
-}
-
-void Fetch(const plan::Extents& extents, bool reads_around) {
-  for (const plan::Extent& extent : extents) {
-    extent.source->Prefetch(extent.offset, extent.size,
-                            reads_around && extent.size >= kWorthFetching);
-  }
-  EndIsCold(extents);
-}
-
 }  // namespace
 
 void RunWork(const Work& work, Job& job) {
   int64_t total = 0;
   for (const Work::Item& item : work.items) total += item.bytes;
   const Tasks tasks(work.items, TaskBytes(total, job.threads(), work.most_task_bytes));
-  const bool locates = work.add_extents && total >= CurrentThresholds().prefetch_bytes;
-  const auto extents_of = [&](int64_t task) {
-    plan::Extents extents;
-    if (!locates) return extents;
-    tasks.ForEachStep(task,
-                      [&](size_t item, int64_t step) { work.add_extents(item, step, extents); });
-    return extents;
+  io::BatchOptions options = work.batch;
+  options.buffer_bytes = job.fetch_budget();
+  // One thread fetches and runs a task, and only then does the task have a batch.
+  std::vector<std::unique_ptr<io::Batch>> batches(tasks.count());
+  const auto batch_of = [&](int64_t task) -> std::unique_ptr<io::Batch>& {
+    if (batches[task] != nullptr) return batches[task];
+    io::RangeList ranges;
+    tasks.ForEachItem(task, [&](size_t item, const Interval& steps) {
+      if (work.add_ranges) work.add_ranges(item, steps, ranges);
+    });
+    return batches[task] = std::make_unique<io::Batch>(std::move(ranges), options);
   };
   const auto run = [&](int64_t task, TileBuffers& buffers) {
-    MappedRangeCache mapped_ranges([&] { return extents_of(task); }, job.slab_budget());
+    const std::unique_ptr<io::Batch> batch = std::move(batch_of(task));
     int64_t done = 0;
-    tasks.ForEachStep(task, [&](size_t item, int64_t step) {
-      done += work.run(item, step, {buffers, mapped_ranges});
-      if (done < kLongTask) return;
-      job.AddProgress(std::exchange(done, 0));
-      job.Poll();
+    tasks.ForEachItem(task, [&](size_t item, const Interval& steps) {
+      for (int64_t step = steps.start; step < steps.stop; ++step) {
+        done += work.run(item, step, {buffers, *batch});
+        if (done < kLongTask) continue;
+        job.AddProgress(std::exchange(done, 0));
+        job.Poll();
+      }
     });
     // Stores that bypassed the cache must be seen by whoever gets the result.
     kernels::BestKernels().fence();
     job.AddProgress(done);
   };
-  const Prefetch prefetch{
-      .is_cold = [&](int64_t task) { return EndIsCold(extents_of(task)); },
-      .fetch = [&](int64_t task) { Fetch(extents_of(task), work.reads_around); }};
-  job.ParallelFor(tasks.count(), run, locates ? prefetch : Prefetch());
+  job.ParallelFor(tasks.count(), run,
+                  {.is_cold = [&](int64_t task) { return batch_of(task)->IsCold(); },
+                   .fetch = [&](int64_t task) { batch_of(task)->Fetch(); }});
 }
 
 }  // namespace tensorhaul::exec

@@ -37,6 +37,10 @@ void Source::CheckRange(int64_t offset, int64_t length) const {
   }
 }
 
+void Source::ReadBatch(std::span<const Request> requests) const {
+  for (const auto& [offset, out] : requests) ReadAt(offset, out);
+}
+
 std::string Source::ReadString(int64_t offset, int64_t length) const {
   CheckRange(offset, length);
   std::string text(length, '\0');

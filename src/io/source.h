@@ -20,6 +20,14 @@ class MappedRange {
   virtual bool IsWantedBack() const = 0;
 };
 
+// What decides how a source's reads are best put together.
+struct ReadCosts {
+  // Reading through a gap of this size costs about as much as one more request.
+  int64_t gap_bytes = 2048;
+  // Every request waits, as for a network. A task's bytes are then fetched before it runs.
+  bool has_latency = false;
+};
+
 // Bytes that can be read at any offset, by any number of threads at once.
 class Source {
  public:
@@ -31,6 +39,14 @@ class Source {
 
   // Fills all of `out` from `offset`, or throws and leaves `out` unspecified.
   virtual void ReadAt(int64_t offset, std::span<std::byte> out) const = 0;
+
+  struct Request {
+    int64_t offset;
+    std::span<std::byte> out;
+  };
+  // Does ReadAt for each, in any order. A source that can have several in flight overrides it.
+  virtual void ReadBatch(std::span<const Request> requests) const;
+  virtual ReadCosts costs() const { return {}; }
 
   // The bytes themselves if they lie in memory, else null.
   virtual const std::byte* memory() const { return nullptr; }

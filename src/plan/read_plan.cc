@@ -30,8 +30,6 @@ struct Wanted {
   std::vector<const Chunk*>* unlocated = nullptr;
 };
 
-bool IsUnlocated(const Chunk& chunk) { return chunk.locator && !chunk.locator->is_done(); }
-
 // Adds an index to a run if it continues it, so that an interleaved shard is read in one pass.
 bool Extend(Run& run, int64_t index) {
   if (run.from.count == 1 && index > run.from.start) run.from.step = index - run.from.start;
@@ -102,11 +100,11 @@ void AddChunk(Plan& plan, const Chunk& listed, DType dtype, const Wanted& wanted
     if (runs[d].empty()) return;
   }
   if (wanted.unlocated != nullptr) {
-    if (IsUnlocated(listed)) wanted.unlocated->push_back(&listed);
+    if (listed.is_unlocated()) wanted.unlocated->push_back(&listed);
     return;
   }
   ForEachCopy(runs, wanted, [&](Copy copy) {
-    const Chunk& chunk = listed.Located();
+    const Chunk& chunk = listed.Known();
     copy.chunk = &chunk;
     copy.dtype = dtype;
     copy.offset = chunk.offset + (Dot(copy.origin, chunk.strides) * ElementSize(dtype));
@@ -212,6 +210,20 @@ void CheckCovered(const Plan& plan, size_t first, const Dims& shape, const std::
   }
 }
 
+Plan PlanBox(const StoredTensor& tensor, const Box& box, Wanted wanted) {
+  wanted.runs.reserve(box.shape.size());
+  for (size_t d = 0; d < box.shape.size(); ++d) {
+    wanted.runs.push_back({{{box.origin[d], box.shape[d]}, {0, box.shape[d]}}});
+  }
+  Plan plan;
+  for (const Chunk& chunk : tensor.chunks) AddChunk(plan, chunk, tensor.dtype, wanted);
+  CheckCovered(plan, 0, box.shape, tensor.name);
+  return plan;
+}
+
+// The destination of plans that are never run.
+std::byte nowhere{};
+
 std::pair<const io::Source*, int64_t> Position(const Copy& copy) {
   if (copy.chunk != nullptr) return {copy.chunk->source.get(), copy.offset};
   const Chunk& first = copy.quantized->codes.tensor->chunks.front();
@@ -264,14 +276,14 @@ void AddRead(Plan& plan, const views::LogicalTensor& tensor, const Selection& se
 
 void AddUnlocated(std::vector<const Chunk*>& chunks, const StoredTensor& tensor) {
   for (const Chunk& chunk : tensor.chunks) {
-    if (IsUnlocated(chunk)) chunks.push_back(&chunk);
+    if (chunk.is_unlocated()) chunks.push_back(&chunk);
   }
 }
 
 void AddUnlocated(std::vector<const Chunk*>& chunks, const views::LogicalTensor& tensor,
                   const Selection& selection) {
   const auto may_be_deferred = [](const StoredPtr& stored) {
-    return stored->chunks.size() > 1 || std::ranges::any_of(stored->chunks, IsUnlocated);
+    return stored->chunks.size() > 1 || std::ranges::any_of(stored->chunks, &Chunk::is_unlocated);
   };
   if (std::ranges::none_of(tensor.stored, may_be_deferred)) return;
   Plan unused;
@@ -280,23 +292,21 @@ void AddUnlocated(std::vector<const Chunk*>& chunks, const views::LogicalTensor&
 }
 
 Plan PlanStoredBox(const StoredTensor& tensor, const Box& box, DType dtype, void* out) {
-  Wanted wanted{{}, RowMajorStrides(box.shape), static_cast<std::byte*>(out), dtype, &tensor.name};
-  wanted.runs.reserve(box.shape.size());
-  for (size_t d = 0; d < box.shape.size(); ++d) {
-    wanted.runs.push_back({{{box.origin[d], box.shape[d]}, {0, box.shape[d]}}});
-  }
-  Plan plan;
-  for (const Chunk& chunk : tensor.chunks) AddChunk(plan, chunk, tensor.dtype, wanted);
-  CheckCovered(plan, 0, box.shape, tensor.name);
-  return plan;
+  return PlanBox(
+      tensor, box,
+      {{}, RowMajorStrides(box.shape), static_cast<std::byte*>(out), dtype, &tensor.name});
 }
 
 Plan PlanWithoutDestination(const views::LogicalTensor& tensor, const Box& box) {
-  static std::byte nowhere{};
   Plan plan;
   AddRead(plan, tensor, SelectBox(box),
           {&nowhere, tensor.dtype, box.shape, Dims(box.shape.size(), 0)});
   return plan;
+}
+
+Plan PlanWithoutDestination(const StoredTensor& tensor, const Box& box) {
+  return PlanBox(tensor, box,
+                 {{}, Dims(box.shape.size(), 0), &nowhere, tensor.dtype, &tensor.name});
 }
 
 void SortByPosition(Plan& plan) {

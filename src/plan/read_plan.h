@@ -45,8 +45,8 @@ using Plan = std::vector<Copy>;
 void FailIfUnreadable(const views::LogicalTensor& tensor);
 
 // Appends the copies that fill `destination` with `selection` of `tensor`, and checks that they add
-// up to it. The request must be valid: see CheckRequest. `poll` is called for each copy, and may
-// throw to stop.
+// up to it. The request must be valid (see CheckRequest), and its chunks located (see
+// AddUnlocated). `poll` is called for each copy, and may throw to stop.
 void AddRead(Plan& plan, const views::LogicalTensor& tensor, const Selection& selection,
              const TensorView& destination, const std::function<void()>& poll = {});
 
@@ -60,6 +60,7 @@ Plan PlanStoredBox(const StoredTensor& tensor, const Box& box, DType dtype, void
 
 // The copies of a box, to be counted or located but not run.
 Plan PlanWithoutDestination(const views::LogicalTensor& tensor, const Box& box);
+Plan PlanWithoutDestination(const StoredTensor& tensor, const Box& box);
 
 Selection SelectBox(const Box& box);
 

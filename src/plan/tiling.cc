@@ -9,8 +9,8 @@ namespace {
 // A tile is read into, and decoded from, the L2 cache.
 constexpr int64_t kTileBytes = int64_t{128} << 10;
 constexpr int64_t kTransposedTileBytes = int64_t{256} << 10;
-// Reading through a gap of this size costs about as much as one more system call.
-constexpr int64_t kGapBytes = 2048;
+// A tile reads through gaps that are too small for any source to skip.
+constexpr int64_t kGapBytes = io::ReadCosts().gap_bytes;
 // What a transposing tile writes to the destination in one run.
 constexpr int64_t kTransposedRunBytes = 256;
 
@@ -56,7 +56,8 @@ bool IsInFileOrder(const views::Part& part) {
   if (!std::ranges::is_sorted(axes)) return false;
   return part.leaf.quantized ||
          std::ranges::all_of(part.leaf.stored->chunks, [&](const auto& chunk) {
-           return IsRowMajor(chunk.box.shape, chunk.Located().strides) &&
+           // A chunk that has not been located is not among those to be read.
+           return (chunk.is_unlocated() || IsRowMajor(chunk.box.shape, chunk.Known().strides)) &&
                   (axes.size() < 2 || chunk.box.shape.back() == part.leaf.shape().back());
          });
 }

@@ -176,10 +176,10 @@ StoredPtr Transposed(const StoredPtr& tensor) {
   auto turned = std::make_shared<StoredTensor>(*tensor);
   swap(turned->shape);
   for (Chunk& chunk : turned->chunks) {
-    chunk = chunk.locator
-                ? Chunk::Deferred(turn(chunk).box, chunk.source, chunk.locator->position(),
-                                  [turn, chunk] { return turn(chunk.Located()); })
-                : turn(chunk);
+    const auto turn_located = [turn](const std::vector<Chunk>& inputs) {
+      return turn(inputs[0].Located());
+    };
+    chunk = chunk.locator ? Chunk::Derived(turn(chunk).box, {chunk}, turn_located) : turn(chunk);
   }
   return turned;
 }

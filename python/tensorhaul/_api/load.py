@@ -67,7 +67,7 @@ def load(
     if cast is not None and not _core.is_floating(cast):
         raise InvalidArgumentError(f"dtype casts the floating tensors, so it cannot be {cast}")
     checkpoint = open_core(path, source_options(weights, variant, block_size, verify), dequantize)
-    aliases = _core.aliases_of(checkpoint)
+    aliases = _core.aliases_of(checkpoint, threads)
     loaded: dict[str, Array] = {}
     dtypes: dict[str, Any] = {}
     for info in checkpoint.tensors():

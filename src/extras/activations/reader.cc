@@ -115,7 +115,7 @@ class ActivationBatches::Pass {
       box.origin[0] = runs[i].row;
       box.shape[0] = runs[i].count;
       std::byte* const out = static_cast<std::byte*>(batch.data()) + (runs[i].place * row_bytes);
-      exec::CopyBox(tensor, box, tensor.dtype, out, context.buffers, integrity_);
+      exec::CopyBox(tensor, box, tensor.dtype, out, context, integrity_);
       return runs[i].count * row_bytes;
     };
     exec::Job job({.threads = options_.threads}, batch.size_bytes());

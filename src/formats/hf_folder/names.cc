@@ -26,7 +26,7 @@ size_t StandardRank(std::string_view stem, std::string_view extension) {
   return std::ranges::find(kStandardNames, Name(stem, extension)) - kStandardNames.begin();
 }
 
-bool IsNumber(std::string_view text) {
+bool IsShortNumber(std::string_view text) {
   return !text.empty() && text.size() < 10 &&
          text.find_first_not_of("0123456789") == std::string_view::npos;
 }
@@ -53,7 +53,7 @@ void ParseShardNumber(std::string& base, WeightsName& name) {
   if (dash == std::string::npos) return;
   const size_t end = std::min(base.find('.', of), base.size());
   const std::string count = base.substr(of + 4, end - of - 4);
-  if (!IsNumber(base.substr(dash + 1, of - dash - 1)) || !IsNumber(count)) return;
+  if (!IsShortNumber(base.substr(dash + 1, of - dash - 1)) || !IsShortNumber(count)) return;
   name.kind = WeightsName::Kind::kShard;
   name.series = base.substr(0, dash + 1) + "*" + base.substr(of) + "." + name.extension;
   std::from_chars(count.data(), count.data() + count.size(), name.series_size);

@@ -17,21 +17,21 @@ std::unordered_map<std::string_view, const Json*> Overrides(const Config& config
   return overrides;
 }
 
-struct Settings {
+struct MlxSettings {
   std::string mode;
   int64_t bits;
   int64_t group_size;
 };
 
 // What an entry leaves out has MLX's default, not the value of the whole model.
-Settings SettingsIn(const Json& json) {
+MlxSettings SettingsIn(const Json& json) {
   const std::string mode = Word(json["mode"]).empty() ? "affine" : Word(json["mode"]);
   const int64_t group_size = mode == "affine" ? 64 : mode == "nvfp4" ? 16 : 32;
   return {mode, json["bits"].AsInt().value_or(mode == "mxfp8" ? 8 : 4),
           json["group_size"].AsInt().value_or(group_size)};
 }
 
-Settings ModelSettings(const Config& config) { return SettingsIn(config.json); }
+MlxSettings ModelSettings(const Config& config) { return SettingsIn(config.json); }
 
 }  // namespace
 

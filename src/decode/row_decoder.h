@@ -2,18 +2,16 @@
 
 #include <vector>
 
-#include "exec/decode/code_tile.h"
-#include "exec/decode/scale_tile.h"
+#include "decode/scale_tile.h"
 
-namespace tensorhaul::exec {
+namespace tensorhaul::decode {
 
-// Fetches the codes and scales behind a box of a quantized weight, and decodes its rows.
-// The box has size one in all but its last two dimensions.
-class Decoder {
+// Decodes the rows of a tile, which has size one in all but its last two dimensions.
+class RowDecoder {
  public:
-  Decoder(const quant::Encoding& weight, const Box& box, DType dtype, const TileContext& context);
+  RowDecoder(const EncodedTile& tile, DType dtype, Workspace& workspace);
 
-  // Writes `count` values of one row. Row and column count from the box's corner.
+  // Writes `count` values of one row. Row and column count from the tile's corner.
   void Decode(int64_t row, int64_t column, int64_t count, std::byte* out, bool non_temporal);
 
  private:
@@ -43,7 +41,7 @@ class Decoder {
 
   const quant::Encoding& weight_;
   DType dtype_;
-  Box fetched_;  // For flat blocks: all from the box's first element to its last, as one row.
+  int64_t first_column_;
   ScaleTile scales_;
   CodeTile codes_;
   bool expands_e4m3_;
@@ -57,7 +55,4 @@ class Decoder {
   int64_t tables_row_ = -1;
 };
 
-// Decodes one tile of a copy of a quantized weight, and puts it in its destination.
-void RunQuantizedTile(const plan::Copy& copy, const Box& tile, const TileContext& context);
-
-}  // namespace tensorhaul::exec
+}  // namespace tensorhaul::decode

@@ -1,14 +1,13 @@
-#include "exec/decode/dequantize_tile.h"
+#include "decode/row_decoder.h"
 
 #include <algorithm>
 #include <array>
 #include <functional>
 
 #include "kernels/kernels.h"
-#include "kernels/strided.h"
 #include "quant/tables.h"
 
-namespace tensorhaul::exec {
+namespace tensorhaul::decode {
 namespace {
 
 using kernels::BestKernels;
@@ -18,12 +17,6 @@ using quant::Encoding;
 using Formula = Encoding::Formula;
 
 constexpr int64_t kBatchGroups = kDecodeBatch / kNibbleGroup;
-
-Box FetchedBox(const Encoding& weight, const Box& box) {
-  if (!weight.flat) return box;
-  const Dims strides = RowMajorStrides(weight.shape);
-  return {{Dot(box.origin, strides)}, {StridedExtent(box.shape, strides)}};
-}
 
 // Replaces each value by `apply(value, number)`, with one of `numbers` for each group.
 template <typename Apply>
@@ -57,17 +50,16 @@ bool CanLookUpNibbles(const Encoding& weight, DType dtype) {
 
 }  // namespace
 
-Decoder::Decoder(const Encoding& weight, const Box& box, DType dtype, const TileContext& context)
-    : weight_(weight),
+RowDecoder::RowDecoder(const EncodedTile& tile, DType dtype, Workspace& workspace)
+    : weight_(tile.weight),
       dtype_(dtype),
-      fetched_(FetchedBox(weight, box)),
-      // Without the mapped ranges, since the scales would move the one that holds the codes.
-      scales_(weight, fetched_, dtype, {context.buffers, context.integrity}),
-      codes_(weight.codes, weight.shape, fetched_, context),
-      expands_e4m3_(CanExpandE4m3(weight, dtype)),
-      looks_up_nibbles_(CanLookUpNibbles(weight, dtype)) {
-  if (!looks_up_nibbles_ || UsesExponentTables(weight)) return;
-  const quant::PackedInts& codes = weight.codes;
+      first_column_(tile.inputs.values.origin.back()),
+      scales_(tile, dtype, workspace),
+      codes_(weight_.codes, tile.inputs.codes, tile.codes, workspace.gathered),
+      expands_e4m3_(CanExpandE4m3(weight_, dtype)),
+      looks_up_nibbles_(CanLookUpNibbles(weight_, dtype)) {
+  if (!looks_up_nibbles_ || UsesExponentTables(weight_)) return;
+  const quant::PackedInts& codes = weight_.codes;
   all_codes_.resize(kBatchGroups * kTableEntries);
   for (int64_t i = 0; i < std::ssize(all_codes_); ++i) {
     const int64_t code = i % kTableEntries;
@@ -76,14 +68,13 @@ Decoder::Decoder(const Encoding& weight, const Box& box, DType dtype, const Tile
   }
 }
 
-void Decoder::Decode(int64_t row, int64_t column, int64_t count, std::byte* out,
-                     bool non_temporal) {
+void RowDecoder::Decode(int64_t row, int64_t column, int64_t count, std::byte* out,
+                        bool non_temporal) {
   if (weight_.flat) {
     column += row * weight_.shape.back();
     row = 0;
   }
-  const Run run{row, scales_.RowFor(row), column + fetched_.origin.back(), count,
-                out, non_temporal};
+  const Run run{row, scales_.RowFor(row), column + first_column_, count, out, non_temporal};
   if (looks_up_nibbles_) {
     LookUpNibbles(run);
   } else if (!expands_e4m3_ || !ExpandE4m3(run)) {
@@ -91,8 +82,8 @@ void Decoder::Decode(int64_t row, int64_t column, int64_t count, std::byte* out,
   }
 }
 
-void Decoder::Finish(const float* codes, int64_t count, const kernels::Scaling& scaling,
-                     std::byte* out, bool non_temporal) const {
+void RowDecoder::Finish(const float* codes, int64_t count, const kernels::Scaling& scaling,
+                        std::byte* out, bool non_temporal) const {
   if (weight_.formula != Formula::kMultiply) {
     FinishInSteps(codes, count, scaling, nullptr, out, non_temporal);
     return;
@@ -106,8 +97,8 @@ void Decoder::Finish(const float* codes, int64_t count, const kernels::Scaling& 
   CastFloats(weight_.rounding, rounded.data(), dtype_, out, count, non_temporal);
 }
 
-void Decoder::FinishInSteps(const float* codes, int64_t count, const kernels::Scaling& scaling,
-                            const float* divisor, std::byte* out, bool non_temporal) const {
+void RowDecoder::FinishInSteps(const float* codes, int64_t count, const kernels::Scaling& scaling,
+                               const float* divisor, std::byte* out, bool non_temporal) const {
   constexpr float kOne = 1;
   const kernels::Scaling unscaled = {&kOne, nullptr, {count, count}};
   alignas(64) std::array<float, kDecodeBatch> values;
@@ -138,7 +129,7 @@ void Decoder::FinishInSteps(const float* codes, int64_t count, const kernels::Sc
   CastFloats(type, rounded.data(), dtype_, out, count, non_temporal);
 }
 
-void Decoder::Compute(const Run& run) const {
+void RowDecoder::Compute(const Run& run) const {
   alignas(64) std::array<float, kDecodeBatch + kNibbleGroup> buffer;
   alignas(64) ScaleTile::Gathered gathered;
   for (int64_t i = 0; i < run.count; i += kDecodeBatch) {
@@ -154,7 +145,7 @@ void Decoder::Compute(const Run& run) const {
   }
 }
 
-bool Decoder::ExpandE4m3(const Run& run) {
+bool RowDecoder::ExpandE4m3(const Run& run) {
   if (tables_row_ != run.scale_row) {
     tables_row_ = run.scale_row;
     quant::MakeE4m3Tables(scales_.scales(run.scale_row), tables_);
@@ -167,8 +158,8 @@ bool Decoder::ExpandE4m3(const Run& run) {
 }
 
 // Sends the sixteen codes of each group the general way.
-void Decoder::MakeGroupTables(int64_t scale_row, int64_t group, int64_t count,
-                              std::byte* tables) const {
+void RowDecoder::MakeGroupTables(int64_t scale_row, int64_t group, int64_t count,
+                                 std::byte* tables) const {
   alignas(64) std::array<std::byte, 2 * kBatchGroups * kTableEntries> rounded;
   Finish(all_codes_.data(), count * kTableEntries,
          scales_.ForGroups(scale_row, group, {kTableEntries, kTableEntries}), rounded.data(),
@@ -176,7 +167,7 @@ void Decoder::MakeGroupTables(int64_t scale_row, int64_t group, int64_t count,
   BestKernels().split_planes(rounded.data(), count, tables);
 }
 
-void Decoder::LookUpNibbles(Run run) const {
+void RowDecoder::LookUpNibbles(Run run) const {
   const DType table_type = dtype_ == DType::kF64 ? DType::kF32 : dtype_;
   const int64_t width = ElementSize(table_type);
   const int64_t block = weight_.block.back();
@@ -213,48 +204,4 @@ void Decoder::LookUpNibbles(Run run) const {
   }
 }
 
-void RunQuantizedTile(const plan::Copy& copy, const Box& tile, const TileContext& context) {
-  const size_t last = tile.shape.size() - 1;
-  const int64_t step = copy.strides[last];
-  Box box = tile;
-  for (size_t d = 0; d <= last; ++d) {
-    box.origin[d] = copy.origin[d] + (tile.origin[d] * copy.strides[d]);
-  }
-  box.shape[last] = ((tile.shape[last] - 1) * step) + 1;
-  Decoder decoder(*copy.quantized, box, copy.destination_dtype, context);
-
-  const int64_t width = ElementSize(copy.destination_dtype);
-  const int64_t rows = last > 0 ? tile.shape[last - 1] : 1;
-  const int64_t columns = tile.shape[last];
-  const Dims strides = {last > 0 ? copy.destination_strides[last - 1] : 0,
-                        copy.destination_strides[last]};
-  std::byte* const out = copy.destination + (Dot(tile.origin, copy.destination_strides) * width);
-  if (step == 1 && strides[1] == 1) {
-    for (int64_t r = 0; r < rows; ++r) {
-      decoder.Decode(r, 0, columns, out + (r * strides[0] * width), context.non_temporal);
-    }
-    return;
-  }
-  // Panels are small enough to stay in the cache between decoding and scattering.
-  constexpr int64_t kPanelBytes = int64_t{128} << 10;
-  const int64_t band = std::min<int64_t>(rows, 128);
-  const int64_t panel = std::max<int64_t>(kPanelBytes / width / band / step, 1);
-  for (int64_t c = 0; c < columns; c += panel) {
-    const int64_t wanted = std::min(panel, columns - c);
-    const int64_t decoded = ((wanted - 1) * step) + 1;
-    // The padding keeps the rows of a wide panel from sharing cache sets.
-    const int64_t pitch = decoded + (decoded >= 128 ? 64 / width : 0);
-    std::byte* const values = context.buffers.values.Get(band * pitch * width);
-    for (int64_t top = 0; top < rows; top += band) {
-      const int64_t height = std::min(band, rows - top);
-      for (int64_t r = 0; r < height; ++r) {
-        decoder.Decode(top + r, c * step, decoded, values + (r * pitch * width), false);
-      }
-      kernels::CopyStrided({height, wanted}, width, values, {pitch, step},
-                           out + (((top * strides[0]) + (c * strides[1])) * width), strides,
-                           context.non_temporal);
-    }
-  }
-}
-
-}  // namespace tensorhaul::exec
+}  // namespace tensorhaul::decode
