@@ -6,6 +6,7 @@ option(TENSORHAUL_LIBRARY "Build and install the shared library" ON)
 option(TENSORHAUL_PYTHON "Build the Python extension" OFF)
 option(TENSORHAUL_TESTS "Build the C++ tests" OFF)
 option(TENSORHAUL_FUZZ "Link the fuzzers with libFuzzer; needs clang and TENSORHAUL_TESTS" OFF)
+option(TENSORHAUL_UNITY "Compile the files of each folder as one unit" ON)
 option(TENSORHAUL_WERROR "Treat compiler warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE AND PROJECT_IS_TOP_LEVEL)
@@ -30,8 +31,23 @@ function(tensorhaul_warnings target)
     $<$<BOOL:${TENSORHAUL_WERROR}>:-Werror>
     # g++ 12 reports impossible overlaps inside std::string (its bug 105329).
     $<$<CXX_COMPILER_ID:GNU>:-Wno-restrict>
+    # It takes a source file that is compiled with others for a header.
+    $<$<CXX_COMPILER_ID:GNU>:-Wno-subobject-linkage>
     # clang reports that libstdc++ 12's own stable_sort calls a deprecated function.
     $<$<CXX_COMPILER_ID:Clang>:-Wno-deprecated-declarations>)
+endfunction()
+
+# Compiles the files of each folder as one unit, which takes a third of the time. So the names that
+# they keep to themselves must differ.
+function(tensorhaul_compile_by_folder target)
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${TENSORHAUL_UNITY} UNITY_BUILD_MODE GROUP)
+  get_target_property(sources ${target} SOURCES)
+  foreach(source IN LISTS sources)
+    cmake_path(RELATIVE_PATH source BASE_DIRECTORY ${PROJECT_SOURCE_DIR} OUTPUT_VARIABLE relative)
+    cmake_path(GET relative PARENT_PATH folder)
+    string(MAKE_C_IDENTIFIER ${folder} group)
+    set_source_files_properties(${source} PROPERTIES UNITY_GROUP ${group})
+  endforeach()
 endfunction()
 
 # The program and the extension link the core statically, so that each stands alone.
@@ -43,6 +59,9 @@ target_compile_definitions(tensorhaul_core PRIVATE TENSORHAUL_VERSION="${PROJECT
 target_compile_options(tensorhaul_core PRIVATE -ffp-contract=off)
 target_link_libraries(tensorhaul_core PRIVATE ${tensorhaul_dependencies})
 tensorhaul_warnings(tensorhaul_core)
+tensorhaul_compile_by_folder(tensorhaul_core)
+# Highway includes this file again for each instruction set.
+set_source_files_properties(src/kernels/simd.cc PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 
 if(TENSORHAUL_LIBRARY)
   include(cmake/library.cmake)

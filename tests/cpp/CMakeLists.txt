@@ -7,6 +7,7 @@ target_compile_options(tensorhaul_tests PRIVATE -O0 -ffp-contract=off)
 target_link_libraries(tensorhaul_tests PRIVATE
   tensorhaul_core ${tensorhaul_dependencies} GTest::gmock GTest::gtest_main)
 tensorhaul_warnings(tensorhaul_tests)
+tensorhaul_compile_by_folder(tensorhaul_tests)
 add_test(NAME tensorhaul_tests COMMAND tensorhaul_tests)
 
 if(TARGET tensorhaul)
