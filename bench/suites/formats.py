@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch
 import torch.distributed.checkpoint as dcp
+from safetensors.torch import save_file
 
 import tensorhaul
 from harness import THREADS, Row, best_seconds, check_equal, versus
@@ -36,7 +37,12 @@ def loading(folder: Path) -> Iterator[Row]:
     path = folder / "model.pt"
     ours = best_seconds(lambda: tensorhaul.load(path, threads=THREADS))
     check_equal(tensorhaul.load(path), saved)
+    save_file(saved, plain := folder / "model.safetensors")
+    os.sync()
     peers = {
+        "tensorhaul, from safetensors": best_seconds(
+            lambda: tensorhaul.load(plain, threads=THREADS)
+        ),
         "`torch.load`": best_seconds(lambda: torch.load(path)),
         "`torch.load(mmap=True)` plus `clone`": best_seconds(
             lambda: [tensor.clone() for tensor in torch.load(path, mmap=True).values()]
