@@ -1,3 +1,8 @@
+#include <zlib.h>
+
+#include <algorithm>
+#include <random>
+
 #include "base/crc.h"
 #include "base/dims.h"
 #include "base/flat_map.h"
@@ -64,6 +69,16 @@ TEST(Crc, AccumulatesPiecesInAnyOrder) {
   crc.Add(io::AsBytes("12"), 7);
   crc.Add(io::AsBytes("3456"), 3);
   EXPECT_EQ(crc.value(), 0xCBF43926);  // The standard check value.
+}
+
+TEST(Crc, IsZlibsAtEveryLengthAndAddress) {
+  std::vector<uint8_t> bytes(2400);
+  std::ranges::generate(bytes, std::mt19937(1));
+  for (uint32_t size = 0; size < 2300; ++size) {
+    const auto piece = std::span(bytes).subspan(size % 67, size);
+    const uint32_t so_far = size % 2 * size * 0x9E3779B9;
+    ASSERT_EQ(Crc32(std::as_bytes(piece), so_far), crc32(so_far, piece.data(), size)) << size;
+  }
 }
 
 TEST(FlatMap, KeepsTheFirstValueOfEachKeyAsItGrows) {
