@@ -3,8 +3,12 @@
 namespace tensorhaul::quant {
 
 std::vector<StoredPtr> Encoding::stored() const {
-  std::vector<StoredPtr> all = {codes.tensor, scales,       zeros.tensor,
-                                group_index,  global_scale, row_divisors};
+  std::vector<StoredPtr> all;
+  all.reserve(2);
+  for (const StoredPtr* input :
+       {&codes.tensor, &scales, &zeros.tensor, &group_index, &global_scale, &row_divisors}) {
+    if (*input) all.push_back(*input);
+  }
   if (nested) all.insert(all.end(), {nested->table, nested->scales});
   all.insert(all.end(), others.begin(), others.end());
   std::erase(all, nullptr);

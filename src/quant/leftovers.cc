@@ -127,11 +127,14 @@ void CheckPlain(const StoredTensor& tensor, const RecogniserInput& input,
   }
 }
 
-void PlaceActivationScale(const StoredPtr& tensor,
-                          const FlatMap<std::string_view, Weight*>& weights, Recognition& result) {
+void PlaceActivationScale(const StoredPtr& tensor, FlatMap<std::string_view, Weight*>& weights,
+                          Recognition& result) {
   for (const std::string_view suffix : kActivationScales) {
     const auto module = WithoutSuffix(tensor->name, suffix);
     if (!module) continue;
+    if (weights.size() == 0) {
+      for (Weight& weight : result.weights) weights.Insert(weight.name, &weight);
+    }
     Weight* const* const owner =
         weights.Find(std::string(*module) + (suffix[0] == '.' ? ".weight" : ""));
     if (owner != nullptr) (*owner)->stored.push_back(tensor);

@@ -18,7 +18,8 @@ void CheckPlain(const StoredTensor& tensor, const RecogniserInput& input,
 
 // Gives an activation scale to its module's weight; one of a module that is not quantized stays a
 // plain tensor. Scales of the cache, which have no weight, go to their own list.
-void PlaceActivationScale(const StoredPtr& tensor,
-                          const FlatMap<std::string_view, Weight*>& weights, Recognition& result);
+// `weights` starts empty, and gets the weights by name when that is first needed.
+void PlaceActivationScale(const StoredPtr& tensor, FlatMap<std::string_view, Weight*>& weights,
+                          Recognition& result);
 
 }  // namespace tensorhaul::quant

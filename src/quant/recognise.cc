@@ -202,8 +202,7 @@ class Sorter {
   }
 
   void PlaceActivationScales() {
-    FlatMap<std::string_view, Weight*> by_name(result_.weights.size());
-    for (Weight& weight : result_.weights) by_name.Insert(weight.name, &weight);
+    FlatMap<std::string_view, Weight*> by_name;
     std::vector<std::string> unplaced;
     const std::string& family = result_.config.family;
     for (const StoredPtr* tensor : rest_) {

@@ -10,8 +10,12 @@ namespace tensorhaul::quant {
 
 namespace {
 
-size_t EndingOf(std::string_view name) {
-  return (size_t{static_cast<uint8_t>(name.end()[-2])} << 8) | static_cast<uint8_t>(name.back());
+// A short hash of a name's last bytes.
+uint16_t EndingOf(std::string_view name) {
+  std::array<uint64_t, 2> words{};
+  if (name.size() < sizeof(words)) return 0;
+  std::memcpy(words.data(), &name[name.size() - sizeof(words)], sizeof(words));
+  return ((std::rotl(words[0], 29) ^ words[1]) * 0x9E3779B97F4A7C15) >> 48;
 }
 
 }  // namespace
@@ -21,7 +25,7 @@ RecogniserInput::RecogniserInput(const Catalog& catalog, const Config& config,
     : catalog_(catalog), config_(config), options_(options), by_name_(catalog.tensors.size()) {
   for (const StoredPtr& tensor : catalog.tensors) {
     by_name_.Insert(tensor->name, &tensor);
-    if (tensor->name.size() > 1) endings_.set(EndingOf(tensor->name));
+    endings_.set(EndingOf(tensor->name));
   }
   const auto comfy = catalog.metadata.find(kComfyMetadataKey);
   if (comfy == catalog.metadata.end()) return;
@@ -32,8 +36,8 @@ RecogniserInput::RecogniserInput(const Catalog& catalog, const Config& config,
 }
 
 StoredPtr RecogniserInput::Find(std::string_view base, std::string_view suffix) const {
-  if (suffix.size() > 1 && !endings_[EndingOf(suffix)]) return nullptr;
-  const auto* const found = by_name_.Find(probe_.assign(base).append(suffix));
+  if (!endings_[EndingOf(probe_.assign(base).append(suffix))]) return nullptr;
+  const auto* const found = by_name_.Find(probe_);
   return found == nullptr ? nullptr : **found;
 }
 

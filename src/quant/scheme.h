@@ -70,7 +70,7 @@ class RecogniserInput {
   const Config& config_;
   const RecogniseOptions& options_;
   FlatMap<std::string_view, const StoredPtr*> by_name_;
-  // The last two bytes of every name. Most lookups are for endings that no tensor has.
+  // The endings of all names. Most lookups are for endings that no tensor has.
   std::bitset<1 << 16> endings_;
   Json comfy_;
   std::unordered_map<std::string_view, const Json*> comfy_layers_;

@@ -61,7 +61,8 @@ class Torch:
         return self._torch.Size(sizes)
 
     def empty(self, shape: Sequence[int], dtype: Any, device: Any = "cpu") -> Array:
-        return self._torch.empty(shape, dtype=dtype, device=device)
+        # torch parses the size faster by its keyword.
+        return self._torch.empty(size=shape, dtype=dtype, device=device)
 
     def check_writable(self, array: torch.Tensor, name: str) -> str:
         self._check_dense(array, name, "fill it with load_into")
