@@ -109,8 +109,10 @@ int64_t Scatter::Add(size_t tensor, Selection part, const Place& place) {
   std::map<Dims, Share>& shares = shares_[tensor];
   if (shares.empty()) wanted_tensors_.push_back(tensor);
   Dims key = KeyOf(part);
-  Share& share = shares.try_emplace(std::move(key), Share{std::move(part), bytes}).first->second;
-  share.places.push_back(place);
+  // The ranks come in order, so a new share is usually the last.
+  const auto share =
+      shares.try_emplace(shares.end(), std::move(key), Share{std::move(part), bytes});
+  share->second.places.push_back(place);
   return bytes;
 }
 
