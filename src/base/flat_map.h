@@ -46,14 +46,9 @@ class FlatMap {
     uint32_t entry = 0;  // One past the index; 0 if the slot is free.
   };
 
+  // Mixed, since the standard hash of a pointer is its address.
   static uint32_t Hash(const Key& key) {
-    if constexpr (std::is_pointer_v<Key>) {
-      // Objects that were made in turn get slots near each other, and are looked up in turn too.
-      return reinterpret_cast<uintptr_t>(key) / std::bit_floor(sizeof(*key));
-    } else {
-      // Mixed, since the standard hash of an integer is that integer.
-      return (uint64_t{std::hash<Key>()(key)} * 0x9E3779B97F4A7C15) >> 32;
-    }
+    return (uint64_t{std::hash<Key>()(key)} * 0x9E3779B97F4A7C15) >> 32;
   }
 
   // The key's slot, or the free one where it would go.

@@ -47,10 +47,7 @@ class JsonParser {
     std::string_view token = value.raw_json_token();
     if (token.starts_with('{')) {
       Json object = Json::Object();
-      ondemand::object fields = value.get_object();
-      // An index's map has an entry for each tensor.
-      if (depth == 1) object.members_.reserve(fields.count_fields());
-      for (ondemand::field field : fields) {
+      for (ondemand::field field : value.get_object()) {
         const std::string_view key = field.unescaped_key();
         object.Append(Value(field.value(), depth + 1), key);
       }
