@@ -101,7 +101,7 @@ def convert(
     dst, memory = checked_path(dst, "dst"), byte_count(max_memory)
     if not isinstance(src, Mapping):
         result = _core.convert(checked_path(src, "src"), dst, options, threads, memory)
-    elif verify and weights is variant is block_size is None:
+    elif verify and all(option is None for option in (weights, variant, block_size)):
         result = _core.convert(core_of(src), dst, options, threads, memory)
     else:
         raise InvalidArgumentError(
