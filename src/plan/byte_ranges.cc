@@ -54,7 +54,8 @@ void AddRanges(io::RangeList& ranges, const Copy& copy, const Interval& tiles) {
   for (int64_t first = tiles.start; first < tiles.stop && ranges.size() < io::kMostRanges;) {
     Box box = copy.Tile(first);
     int64_t joined = 1;
-    for (size_t d = box.shape.size(); d-- > 0 && CanJoin(copy, d);) {
+    for (size_t d = box.shape.size(); d-- > 0;) {
+      if (!CanJoin(copy, d)) break;
       const int64_t along = CeilDiv(copy.shape[d], copy.tile[d]);
       const int64_t count =
           std::min(along - (box.origin[d] / copy.tile[d]), (tiles.stop - first) / joined);

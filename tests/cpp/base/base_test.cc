@@ -1,8 +1,5 @@
 #include <zlib.h>
 
-#include <algorithm>
-#include <random>
-
 #include "base/crc.h"
 #include "base/dims.h"
 #include "base/flat_map.h"
@@ -73,7 +70,7 @@ TEST(Crc, AccumulatesPiecesInAnyOrder) {
 
 TEST(Crc, IsZlibsAtEveryLengthAndAddress) {
   std::vector<uint8_t> bytes(2400);
-  std::ranges::generate(bytes, std::mt19937(1));
+  for (uint32_t i = 0; i < bytes.size(); ++i) bytes[i] = i * i * 0x9E3779B9 >> 24;
   for (uint32_t size = 0; size < 2300; ++size) {
     const auto piece = std::span(bytes).subspan(size % 67, size);
     const uint32_t so_far = size % 2 * size * 0x9E3779B9;
