@@ -35,12 +35,16 @@ View Join(std::span<const View> inputs, int64_t dim, bool stack) {
   std::vector<const LogicalTensor*> tensors;
   for (const View& view : inputs) tensors.push_back(&view.state().tensor);
   std::string name = fmt::format("{}({}, ...)", stack ? "stack" : "concatenate", tensors[0]->name);
+  // The result is checked if any input would be.
+  const auto verified = std::ranges::find_if(
+      inputs, [](const View& view) { return view.state().source->options.verify; });
+  const View& origin = verified != inputs.end() ? *verified : inputs[0];
   try {
-    if (stack) return Derive(inputs[0], views::Stacked(std::move(name), tensors, axis));
+    if (stack) return Derive(origin, views::Stacked(std::move(name), tensors, axis));
     std::vector<LogicalTensor> copies;
     copies.reserve(tensors.size());
     for (const LogicalTensor* tensor : tensors) copies.push_back(*tensor);
-    return Derive(inputs[0], views::Concatenated(std::move(name), std::move(copies), axis));
+    return Derive(origin, views::Concatenated(std::move(name), std::move(copies), axis));
   } catch (const Error& error) {
     throw Error(error.kind(), inputs[0].state().source->catalog.path, error.what());
   }
