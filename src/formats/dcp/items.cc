@@ -53,8 +53,16 @@ class ItemLocator final : public ChunkLocator {
 
  private:
   Chunk Find(const Chunk& listed, io::Batch& batch) const override {
-    return tensor_->reader->Locate({{listed.source, offset_, size_}, is_zstd_}, tensor_->name,
-                                   tensor_->dtype, listed.box, batch);
+    try {
+      return tensor_->reader->Locate({{listed.source, offset_, size_}, is_zstd_}, tensor_->name,
+                                     tensor_->dtype, listed.box, batch);
+    } catch (const Error& error) {
+      // The readers of the item's archive do not know the tensor.
+      const std::string tensor = "tensor " + Quoted(tensor_->name);
+      if (std::string_view(error.what()).find(tensor) != std::string_view::npos) throw;
+      throw Error(error.kind(), "", fmt::format("{} (reading {})", error.what(), tensor),
+                  error.system_error());
+    }
   }
 
   std::shared_ptr<const ItemsOfTensor> tensor_;

@@ -218,6 +218,14 @@ def test_one_flipped_bit_fails_load_and_verify(tmp_path):
     assert len(report("verify", folder, status=1)["problems"]) == 2
 
 
+def test_a_damaged_chunk_header_names_its_file_and_tensor(tmp_path):
+    folder = dcp_save({"only": torch.arange(99.0)}, tmp_path / "dcp")
+    file = folder / "__0_0.distcp"
+    file.write_bytes(file.read_bytes().replace(b"FloatStorage", b"FloatStorag_"))
+    with pytest.raises(tensorhaul.CorruptError, match=r"__0_0\.distcp.*tensor 'only'"):
+        tensorhaul.load(folder)
+
+
 def test_saving_over_a_folder_leaves_none_of_its_data_files(gloo_run, tmp_path):
     folder = shutil.copytree(gloo_run / "dcp-rank-local", tmp_path / "copy")
     (folder / "notes.txt").write_text("mine")
