@@ -33,6 +33,8 @@ struct ReplaceRules {
   // Looks at the target, and throws if it may not be replaced. For a folder it returns the entries
   // that are part of what is being replaced, and no other writer publishes there meanwhile.
   std::function<EntryNames()> check{};
+  // Called now and then while another writer is waited for. It may throw to give up.
+  std::function<void()> poll{};
 };
 
 // A file or folder under construction, which appears at its target whole or not at all. Destroying

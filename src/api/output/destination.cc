@@ -59,6 +59,7 @@ void Destination::CheckReplaceable() const {
 }
 
 void Destination::Publish(io::Output& written, const std::function<void()>& also_check,
+                          const std::function<void()>& poll,
                           std::vector<std::string>& warnings) const {
   const auto check = [&]() -> io::EntryNames {
     if (replace_ == Replace::kNothing && path_.Exists() &&
@@ -69,7 +70,7 @@ void Destination::Publish(io::Output& written, const std::function<void()>& also
     if (!is_folder() || !path_.IsFolder()) return {};
     return OutdatedEntries(path_, written.Entries(), brings_config_, warnings);
   };
-  written.Publish({replace_ != Replace::kNothing, check});
+  written.Publish({replace_ != Replace::kNothing, check, poll});
 }
 
 }  // namespace tensorhaul::api

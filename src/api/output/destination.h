@@ -29,9 +29,10 @@ class Destination {
   bool is_folder() const { return writer_->kind == io::Output::Kind::kFolder; }
 
   // Applies the rules again, since another run may have published there meanwhile, and replaces
-  // the target. `also_check` is called while no other run can publish a folder there.
+  // the target. `also_check` is called while no other run can publish a folder there, and `poll`
+  // while another does.
   void Publish(io::Output& written, const std::function<void()>& also_check,
-               std::vector<std::string>& warnings) const;
+               const std::function<void()>& poll, std::vector<std::string>& warnings) const;
 
  private:
   void CheckApartFrom(const Catalog& source) const;

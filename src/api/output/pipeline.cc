@@ -113,14 +113,17 @@ class Rank {
     return receipt;
   }
 
-  void Commit(const std::string& receipt, WritePlan& plan) {
+  void Commit(const std::string& receipt, WritePlan& plan, const JobOptions& options) {
     // Only the rank that wrote a tensor knows of its overflows.
     for (const std::string& message : Exchange(receipt)) {
       std::istringstream lines(message);
       lines.ignore(std::ssize(message), '\n');
       for (std::string line; std::getline(lines, line);) plan.result.warnings.push_back(line);
     }
-    if (team_.rank == 0) target_.Publish(*output_, plan.check_target, plan.result.warnings);
+    exec::Job waiting(options, plan.result.bytes);
+    waiting.AddProgress(plan.result.bytes);
+    const auto poll = [&] { waiting.Poll(); };
+    if (team_.rank == 0) target_.Publish(*output_, plan.check_target, poll, plan.result.warnings);
     Exchange("published");
   }
 
@@ -170,7 +173,7 @@ WriteResult WriteOutput(const Destination& target, WritePlan plan, bool check_re
   plan.result.bytes = std::reduce(plan.files.sizes.begin(), plan.files.sizes.end());
   Rank rank(target, team);
   rank.Begin(plan);
-  rank.Commit(rank.WriteLocal(plan, check_records, job), plan);
+  rank.Commit(rank.WriteLocal(plan, check_records, job), plan, job);
   return std::move(plan.result);
 }
 

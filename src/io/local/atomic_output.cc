@@ -130,7 +130,7 @@ void AtomicOutput::PublishFile(const ReplaceRules& rules) {
 
 void AtomicOutput::PublishFolder(const ReplaceRules& rules) {
   SyncFolderTree(work_ / "new");
-  work::LockForPublishing(work_, target_, shown_.string());
+  work::LockForPublishing(work_, target_, shown_.string(), rules.poll);
   const fs::path output = work_ / "new";
   const EntryNames outdated = rules.check ? rules.check() : EntryNames();
   CopyPermissions(target_, output);

@@ -15,16 +15,26 @@ namespace {
 namespace fs = std::filesystem;
 using namespace std::chrono_literals;
 
-// Calls `attempt` until it succeeds, while the run in the way may still let go.
+fs::path LockBeside(const fs::path& target) {
+  return target.parent_path() / (PrefixFor(target) + std::string(kPublishing));
+}
+
+// Calls `attempt` until it succeeds, while the run in the way may still let go. `work` is our own.
 template <typename Attempt>
-void WaitFor(const fs::path& target, const std::string& shown_name, const Attempt& attempt) {
+void WaitFor(const fs::path& work, const fs::path& target, const std::string& shown_name,
+             const std::function<void()>& poll, const Attempt& attempt) {
   const auto start = std::chrono::steady_clock::now();
   for (auto pause = 1ms; !attempt(); pause = std::min(2 * pause, 100ms)) {
+    if (poll) poll();
     const auto waited = std::chrono::steady_clock::now() - start;
     if (waited > 60s) {
+      const fs::path beside = LockBeside(target);
+      const fs::path lock =
+          work != beside && IsPresent(beside) ? beside : target / kPublishingInside;
       Fail(ErrorKind::kExists, shown_name,
-           "another run has been replacing this folder for a minute, or another user's was killed "
-           "at it");
+           "another run has held {} for a minute. If that was another user's and was killed, write "
+           "here once as that user, or make that folder yours with chown -R",
+           Quoted(lock.string()));
     }
     // Not sooner, since where flock holds only on one machine, a live run passes for a dead one.
     if (waited > 10s) Recover(target);
@@ -47,15 +57,16 @@ bool TryTake(fs::path& work, const fs::path& lock, const std::string& shown_name
 
 }  // namespace
 
-void LockForPublishing(fs::path& work, const fs::path& target, const std::string& shown_name) {
-  const fs::path beside = target.parent_path() / (PrefixFor(target) + std::string(kPublishing));
+void LockForPublishing(fs::path& work, const fs::path& target, const std::string& shown_name,
+                       const std::function<void()>& poll) {
+  const fs::path beside = LockBeside(target);
   const fs::path inside = target / kPublishingInside;
   if (work.parent_path() != target) {
-    WaitFor(target, shown_name, [&] { return TryTake(work, beside, shown_name); });
-    WaitFor(target, shown_name, [&] { return !IsPresent(inside); });
+    WaitFor(work, target, shown_name, poll, [&] { return TryTake(work, beside, shown_name); });
+    WaitFor(work, target, shown_name, poll, [&] { return !IsPresent(inside); });
     return;
   }
-  WaitFor(target, shown_name, [&] {
+  WaitFor(work, target, shown_name, poll, [&] {
     if (IsPresent(beside) || !TryTake(work, inside, shown_name)) return false;
     if (!IsPresent(beside)) return true;
     work = UnlockPublishing(work);
@@ -65,7 +76,7 @@ void LockForPublishing(fs::path& work, const fs::path& target, const std::string
 
 void MoveIntoTarget(fs::path& work, const fs::path& target) {
   const std::string name = target.string();
-  WaitFor(target, name, [&] { return TryTake(work, target / kPublishingInside, name); });
+  WaitFor(work, target, name, {}, [&] { return TryTake(work, target / kPublishingInside, name); });
   if (work.parent_path() != target) FailSystem(name, "move into place", EBUSY);
 }
 

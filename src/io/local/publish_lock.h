@@ -1,6 +1,7 @@
 #pragma once
 
 #include <filesystem>
+#include <functional>
 #include <string>
 
 // Lets one run at a time replace a folder. A run takes the lock by renaming its work folder to a
@@ -12,9 +13,10 @@
 namespace tensorhaul::io::work {
 
 // Waits for the lock of `target`, and throws after a minute. Messages call the target `shown_name`.
-// It goes on without the lock on a file system that cannot rename the work folder.
+// It goes on without the lock on a file system that cannot rename the work folder. `poll`,
+// if set, is called while it waits.
 void LockForPublishing(std::filesystem::path& work, const std::filesystem::path& target,
-                       const std::string& shown_name);
+                       const std::string& shown_name, const std::function<void()>& poll);
 
 // Moves a work folder from beside the target into it, and keeps the lock.
 void MoveIntoTarget(std::filesystem::path& work, const std::filesystem::path& target);

@@ -195,6 +195,25 @@ TEST_F(Recovery, AnOutputThatAppearsDuringARunIsReplacedOnlyWithForce) {
   }
 }
 
+TEST_F(Recovery, TheWaitForAnotherWriterCanBeCancelled) {
+  AtomicOutput other(folder / "late", AtomicOutput::Kind::kFolder);
+  other.Create("notes")->Finish();
+  const auto convert_meanwhile = [&] {
+    // The first report of all bytes comes before the wait.
+    int reports = 0;
+    const auto stop_waiting = [&](const Progress& progress) {
+      return progress.total_bytes == 0 || progress.done_bytes < progress.total_bytes ||
+             ++reports < 4;
+    };
+    EXPECT_THAT([&] { Convert(out, folder / "late", {.job = {.progress = stop_waiting}}); },
+                FailsWith(ErrorKind::kCancelled, "cancelled"));
+    return io::EntryNames();
+  };
+  other.Publish({.check = convert_meanwhile});
+  EXPECT_THAT(Entries(), ElementsAre("late", "out"));
+  EXPECT_THAT(io::ListFolder(folder / "late"), ElementsAre("notes"));
+}
+
 // NFS and FUSE keep a removed file in its folder, under another name, for as long as it is open.
 TEST_F(Recovery, TheWorkFolderIsRemovedOnlyOnceItsLockIsClosed) {
   AtomicOutput atomic_output(folder / "file", AtomicOutput::Kind::kFile);
