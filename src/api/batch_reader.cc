@@ -64,12 +64,13 @@ struct BatchReader::State {
   std::vector<Batch> batches{};
   bool whole = true;  // No request is for a part of a tensor.
 
-  void Divide(int64_t batch_bytes) {
+  void Divide(int64_t batch_bytes, const JobOptions& job) {
+    exec::Job planning(job, 0);
     // For each set of receivers, the batch that still takes small pieces.
     std::map<std::vector<int64_t>, size_t> open;
     for (auto& [request, item] : items) {
       if (ElementCount(item.tensor.shape) == 0) continue;
-      integrity.Expect(item.tensor);
+      integrity.Expect(item.tensor, &planning);
       std::ranges::sort(item.receivers);
       item.receivers.erase(std::ranges::unique(item.receivers).begin(), item.receivers.end());
       const int64_t width = ElementSize(item.dtype);
@@ -110,7 +111,7 @@ BatchReader::BatchReader(std::span<const BatchRequest> requests, int64_t batch_b
   exec::ChunkFinder chunks;
   for (const auto& [request, item] : state_->items) chunks.Add(item.tensor);
   chunks.Locate(job);
-  state_->Divide(batch_bytes);
+  state_->Divide(batch_bytes, job);
 }
 
 BatchReader::BatchReader(BatchReader&&) noexcept = default;

@@ -69,8 +69,13 @@ void IntegrityCheck::Expect(const plan::Plan& plan) {
   }
 }
 
-void IntegrityCheck::Expect(const views::LogicalTensor& whole) {
-  Expect(plan::PlanWithoutDestination(whole, Box::Whole(whole.shape)));
+void IntegrityCheck::Expect(const views::LogicalTensor& whole, Job* job) {
+  plan::PlanInPieces(whole, Box::Whole(whole.shape), whole.dtype, nullptr,
+                     [&](const plan::Plan& plan) {
+                       if (job != nullptr) job->Poll();
+                       Expect(plan);
+                       return true;
+                     });
 }
 
 void IntegrityCheck::Require(const StoredTensor& tensor) {

@@ -21,7 +21,8 @@ class IntegrityCheck {
 
   // These announce what will be read, before any of it is, and from one thread.
   void Expect(const plan::Plan& plan);
-  void Expect(const views::LogicalTensor& whole);
+  // Polls `job`, if there is one.
+  void Expect(const views::LogicalTensor& whole, Job* job = nullptr);
   // Checks this tensor's records however little of them is read.
   void Require(const StoredTensor& tensor);
 

@@ -54,17 +54,23 @@ void RunPlan(plan::Plan plan, PlanOptions how, const JobOptions& options) {
 std::span<const std::byte> ReadBox(const views::LogicalTensor& tensor, const Box& box, DType dtype,
                                    std::byte* buffer, const StepContext& step,
                                    IntegrityCheck& integrity) {
-  plan::Plan plan;
-  plan::AddRead(plan, tensor, plan::SelectBox(box), {buffer, dtype, box.shape});
-  const size_t bytes = ElementCount(box.shape) * ElementSize(dtype);
+  const int64_t bytes = ElementCount(box.shape) * ElementSize(dtype);
   const TileContext context{step, integrity};
   // The caller may read more before it uses the result.
   const TileContext lasting{.step = step, .integrity = integrity, .may_move_window = false};
-  if (const std::byte* found = FindWhole(plan, lasting)) return {found, bytes};
-  for (const plan::Copy& copy : plan) {
-    for (int64_t i = 0, count = copy.TileCount(); i < count; ++i) RunNamedTile(copy, i, context);
-  }
-  return {buffer, bytes};
+  const std::byte* found = nullptr;
+  plan::PlanInPieces(tensor, box, dtype, buffer, [&](const plan::Plan& plan) {
+    if (plan.size() == 1 && plan[0].destination_bytes() == bytes) {
+      found = FindWhole(plan, lasting);
+      if (found != nullptr) return false;
+    }
+    step.job.Poll();
+    for (const plan::Copy& copy : plan) {
+      for (int64_t i = 0, count = copy.TileCount(); i < count; ++i) RunNamedTile(copy, i, context);
+    }
+    return true;
+  });
+  return {found != nullptr ? found : buffer, static_cast<size_t>(bytes)};
 }
 
 void CopyBox(const views::LogicalTensor& tensor, const Box& box, DType dtype, std::byte* out,

@@ -32,7 +32,7 @@ void Scan(std::span<const Readings> groups, IntegrityCheck& integrity, const Job
     int64_t bytes = 0;
     job.Poll();
     for (const Reading& reading : groups[g]) {
-      integrity.Expect(*reading.tensor);
+      integrity.Expect(*reading.tensor, &job);
       bytes = std::max(bytes, plan::GoodSlabBytes(*reading.tensor, job.slab_budget()));
     }
     slabs.emplace_back(groups[g][0].tensor->shape, bytes / widths[g]);

@@ -152,7 +152,7 @@ void Scatter::Run(Job& job) {
       // The same values are about to be cast again.
       integrity_.overflows().Forget(input.name);
     } else {
-      integrity_.Expect(input);
+      integrity_.Expect(input, &job);
     }
     has_run_[p] = true;
     order.push_back(p);

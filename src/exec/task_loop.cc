@@ -89,7 +89,7 @@ void RunWork(const Work& work, Job& job) {
     int64_t done = 0;
     tasks.ForEachItem(task, [&](size_t item, const Interval& steps) {
       for (int64_t step = steps.start; step < steps.stop; ++step) {
-        done += work.run(item, step, {buffers, *batch});
+        done += work.run(item, step, {buffers, *batch, job});
         if (done < kLongTask) continue;
         job.AddProgress(std::exchange(done, 0));
         job.Poll();

@@ -14,6 +14,7 @@ namespace tensorhaul::exec {
 struct StepContext {
   TileBuffers& buffers;
   io::Batch& batch;  // What the step's task reads.
+  Job& job;          // For a long step to poll.
 };
 
 // What a job does: a list of items, such as tensors, each done in steps, such as its tiles. Any

@@ -69,9 +69,10 @@ void AddRanges(io::RangeList& ranges, const Copy& copy, const Interval& tiles) {
 }
 
 void AddRanges(io::RangeList& ranges, const views::LogicalTensor& tensor, const Box& box) {
-  for (const Copy& copy : PlanWithoutDestination(tensor, box)) {
-    AddRanges(ranges, copy, {0, copy.TileCount()});
-  }
+  PlanInPieces(tensor, box, tensor.dtype, nullptr, [&](const Plan& plan) {
+    for (const Copy& copy : plan) AddRanges(ranges, copy, {0, copy.TileCount()});
+    return ranges.size() < io::kMostRanges;
+  });
 }
 
 }  // namespace tensorhaul::plan

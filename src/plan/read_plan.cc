@@ -200,24 +200,34 @@ void AddParts(Plan& plan, const views::LogicalTensor& tensor, const Selection& s
   for (const views::Part& part : tensor.parts) AddPart(plan, part, runs, strides, base);
 }
 
+int64_t ElementsIn(std::span<const Copy> copies) {
+  int64_t elements = 0;
+  for (const Copy& copy : copies) elements += ElementCount(copy.shape);
+  return elements;
+}
+
 // Parts and chunks never overlap, so the right count means that each element is written once.
-void CheckCovered(const Plan& plan, size_t first, const Dims& shape, const std::string& name) {
-  int64_t covered = 0;
-  for (size_t i = first; i < plan.size(); ++i) covered += ElementCount(plan[i].shape);
+void CheckCovered(int64_t covered, const Dims& shape, const std::string& name) {
   if (covered != ElementCount(shape)) {
     Fail(ErrorKind::kCorrupt, "", "the files hold {} of the {} elements wanted of tensor {}",
          covered, ElementCount(shape), Quoted(name));
   }
 }
 
-Plan PlanBox(const StoredTensor& tensor, const Box& box, Wanted wanted) {
-  wanted.runs.reserve(box.shape.size());
+std::vector<Runs> RunsOf(const Box& box) {
+  std::vector<Runs> runs;
+  runs.reserve(box.shape.size());
   for (size_t d = 0; d < box.shape.size(); ++d) {
-    wanted.runs.push_back({{{box.origin[d], box.shape[d]}, {0, box.shape[d]}}});
+    runs.push_back({{{box.origin[d], box.shape[d]}, {0, box.shape[d]}}});
   }
+  return runs;
+}
+
+Plan PlanBox(const StoredTensor& tensor, const Box& box, Wanted wanted) {
+  wanted.runs = RunsOf(box);
   Plan plan;
   for (const Chunk& chunk : tensor.chunks) AddChunk(plan, chunk, tensor.dtype, wanted);
-  CheckCovered(plan, 0, box.shape, tensor.name);
+  CheckCovered(ElementsIn(plan), box.shape, tensor.name);
   return plan;
 }
 
@@ -239,14 +249,6 @@ int64_t Copy::TileCount() const {
 }
 
 Box Copy::Tile(int64_t index) const { return GridCell(shape, tile, index); }
-
-Selection SelectBox(const Box& box) {
-  Selection selection(box.shape.size());
-  for (size_t d = 0; d < selection.size(); ++d) {
-    selection[d] = {{box.origin[d], box.origin[d] + box.shape[d]}};
-  }
-  return selection;
-}
 
 void FailIfUnreadable(const views::LogicalTensor& tensor) {
   for (const StoredPtr& stored : tensor.stored) {
@@ -271,7 +273,7 @@ void AddRead(Plan& plan, const views::LogicalTensor& tensor, const Selection& se
                     poll ? &poll : nullptr};
   const size_t first = plan.size();
   AddParts(plan, tensor, selection, strides, base);
-  CheckCovered(plan, first, destination.shape, tensor.name);
+  CheckCovered(ElementsIn(std::span(plan).subspan(first)), destination.shape, tensor.name);
 }
 
 void AddUnlocated(std::vector<const Chunk*>& chunks, const StoredTensor& tensor) {
@@ -297,11 +299,26 @@ Plan PlanStoredBox(const StoredTensor& tensor, const Box& box, DType dtype, void
       {{}, RowMajorStrides(box.shape), static_cast<std::byte*>(out), dtype, &tensor.name});
 }
 
-Plan PlanWithoutDestination(const views::LogicalTensor& tensor, const Box& box) {
+void PlanInPieces(const views::LogicalTensor& tensor, const Box& box, DType dtype, void* out,
+                  const PlanConsumer& consume) {
+  constexpr size_t kPieceCopies = 512;
+  FailIfUnreadable(tensor);
+  if (ElementCount(box.shape) == 0) return;
+  const Dims strides = out != nullptr ? RowMajorStrides(box.shape) : Dims(box.shape.size(), 0);
+  const Wanted base{
+      {}, {}, out != nullptr ? static_cast<std::byte*>(out) : &nowhere, dtype, &tensor.name};
+  const std::vector<Runs> runs = RunsOf(box);
   Plan plan;
-  AddRead(plan, tensor, SelectBox(box),
-          {&nowhere, tensor.dtype, box.shape, Dims(box.shape.size(), 0)});
-  return plan;
+  int64_t covered = 0;
+  for (const views::Part& part : tensor.parts) {
+    if (plan.size() >= kPieceCopies) {
+      covered += ElementsIn(plan);
+      if (!consume(std::exchange(plan, {}))) return;
+    }
+    AddPart(plan, part, runs, strides, base);
+  }
+  CheckCovered(covered + ElementsIn(plan), box.shape, tensor.name);
+  consume(plan);
 }
 
 Plan PlanWithoutDestination(const StoredTensor& tensor, const Box& box) {

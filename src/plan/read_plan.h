@@ -58,11 +58,17 @@ void AddUnlocated(std::vector<const Chunk*>& chunks, const views::LogicalTensor&
 // The copies that copy a box of a stored tensor into row-major memory.
 Plan PlanStoredBox(const StoredTensor& tensor, const Box& box, DType dtype, void* out);
 
-// The copies of a box, to be counted or located but not run.
-Plan PlanWithoutDestination(const views::LogicalTensor& tensor, const Box& box);
-Plan PlanWithoutDestination(const StoredTensor& tensor, const Box& box);
+// Takes the next copies of a box, and returns whether it wants more.
+using PlanConsumer = std::function<bool(const Plan&)>;
 
-Selection SelectBox(const Box& box);
+// Plans a box into row-major memory a few parts at a time, since a tensor of many parts and chunks
+// can need more memory for its copies than for its values. With a null `out`, the copies are to be
+// counted or located but not run.
+void PlanInPieces(const views::LogicalTensor& tensor, const Box& box, DType dtype, void* out,
+                  const PlanConsumer& consume);
+
+// The copies of a box, to be counted or located but not run.
+Plan PlanWithoutDestination(const StoredTensor& tensor, const Box& box);
 
 // Orders the copies by file and offset.
 void SortByPosition(Plan& plan);

@@ -108,6 +108,21 @@ TEST(Plan, RefusesAHole) {
               FailsWith(ErrorKind::kCorrupt, "hold 6 of the 9 elements wanted of tensor 't'"));
 }
 
+TEST(Plan, StopsWhenItsPollThrows) {
+  const std::vector<float> values(2);
+  const LogicalTensor tensor = LogicalTensor::Of(std::make_shared<StoredTensor>(
+      StoredTensor::InMemory("t", {values.data(), DType::kF32, {2}})));
+  const Selection many_times = {std::vector<Interval>(1000, {0, 2})};
+  Tensor out(DType::kF32, {2000});
+  Plan plan;
+  const auto poll = [&] {
+    if (plan.size() == 3) throw Error(ErrorKind::kCancelled, "", "cancelled");
+  };
+  EXPECT_THAT([&] { AddRead(plan, tensor, many_times, out.view(), poll); },
+              FailsWith(ErrorKind::kCancelled, "cancelled"));
+  EXPECT_EQ(plan.size(), 3);
+}
+
 TEST(Slabs, FollowOneAnotherAndStayWithinTheirLimit) {
   for (const int64_t limit : {1, 3, 7, 20, 36, 1000}) {
     const Slabs slabs({3, 5, 7}, limit);

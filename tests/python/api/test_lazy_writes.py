@@ -1,6 +1,7 @@
 """Lazy tensors are saved and converted without being read into memory first."""
 
 import json
+import sys
 
 import numpy as np
 import pytest
@@ -8,7 +9,7 @@ import torch
 from safetensors.torch import load_file, save_file
 
 import tensorhaul
-from support import ROOT, assert_same_tensors, random_bits
+from support import ROOT, assert_same_tensors, cli, peak_memory, random_bits
 from tensorhaul import views
 
 SAMPLE = ROOT / "samples/tiny-fp8"
@@ -80,3 +81,34 @@ def test_their_checksums_are_checked(tmp_path, write):
     with pytest.raises(tensorhaul.CorruptError, match="checksum"):
         write(dict(tensorhaul.open(tmp_path / "a.pt")), tmp_path / "b.safetensors")
     assert not (tmp_path / "b.safetensors").exists()
+
+
+@pytest.mark.parametrize("join", [views.stack, views.concatenate])
+def test_a_joined_view_is_checked_if_any_of_its_inputs_is(tmp_path, join):
+    tensor = torch.randn(50, 30)
+    torch.save({"a": tensor}, tmp_path / "sound.pt")
+    data = (tmp_path / "sound.pt").read_bytes()
+    (tmp_path / "damaged.pt").write_bytes(data.replace(tensor[9].numpy().tobytes(), bytes(120)))
+    unchecked = tensorhaul.open(tmp_path / "sound.pt", verify=False)["a"]
+    with pytest.raises(tensorhaul.CorruptError, match="checksum"):
+        join([unchecked, tensorhaul.open(tmp_path / "damaged.pt")["a"]]).read()
+
+
+# Each row is a part, and meets every rank's chunk: a million copies, whose list would take 400 MB.
+SHUFFLED_ROWS = """
+import sys, tensorhaul
+from tensorhaul import views
+rows = views.unstack(tensorhaul.open(sys.argv[1], framework="numpy")["w"])
+tensorhaul.save({"w": views.stack(rows[1::2] + rows[::2])}, sys.argv[2])
+"""
+
+
+def test_many_parts_over_many_chunks_are_planned_in_pieces(tmp_path):
+    tensor = random_bits((8001, 250), torch.int16)
+    save_file({"w": tensor}, source := tmp_path / "w.safetensors")
+    (plan := tmp_path / "plan.json").write_text(json.dumps({"w": ["Shard(1)"]}))
+    cli("shard", source, tmp_path / "ranks", "--mesh", "tp=125", "--plan", plan)
+    output = tmp_path / "out.safetensors"
+    size = peak_memory("-c", SHUFFLED_ROWS, tmp_path / "ranks", output, program=sys.executable)
+    assert size < 150 << 20
+    assert_same_tensors(load_file(output), {"w": torch.cat([tensor[1::2], tensor[::2]])})
