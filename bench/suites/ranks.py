@@ -161,8 +161,12 @@ def matching(folder: Path) -> Iterator[Row]:
     checkpoint = tensorhaul.open(folder)
     tensorhaul.load_into(loaded, checkpoint)
     check_equal(loaded.state_dict(), model.state_dict())
-    source = Source(checkpoint._core, modules=[("", loaded)])
-    own = best_seconds(lambda: match(source, _Destination(loaded).wish(True, None), 1))
+
+    def match_names() -> None:
+        destination = _Destination(loaded)
+        match(Source(checkpoint._core, models=destination.models), destination.wish(True, None), 1)
+
+    own = best_seconds(match_names)
     yield from versus(f"Match a model's names with {len(stored):,} tensors", own, opening)
 
 
