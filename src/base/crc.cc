@@ -3,6 +3,8 @@
 #include <libdeflate.h>
 #include <zlib.h>
 
+#include <utility>
+
 // libdeflate multiplies 64 bytes at once from version 1.20 on, but Debian 12 and Ubuntu 24.04 have
 // earlier ones. Their CRC takes as long as the read that it checks.
 #if defined(__x86_64__) && LIBDEFLATE_VERSION_MAJOR == 1 && LIBDEFLATE_VERSION_MINOR < 20
@@ -65,10 +67,19 @@ uint32_t Crc32(std::span<const std::byte> bytes, uint32_t so_far) {
   return bytes.empty() ? so_far : libdeflate_crc32(so_far, bytes.data(), bytes.size());
 }
 
-void CrcAccumulator::Add(std::span<const std::byte> piece, int64_t bytes_after) {
-  // Combining is linear, so each piece's share is its own CRC moved to its place.
-  value_ ^= static_cast<uint32_t>(crc32_combine(Crc32(piece), 0, bytes_after));
-  bytes_added_ += static_cast<int64_t>(piece.size());
+// Combining is linear, so each piece's share is its own CRC moved to its place.
+void CrcAccumulator::Series::Add(std::span<const std::byte> piece, int64_t bytes_after) {
+  if (bytes_after > bytes_after_) Flush();
+  const int64_t distance = bytes_added_ > 0 ? bytes_after_ - bytes_after : 0;
+  value_ = static_cast<uint32_t>(crc32_combine(value_, Crc32(piece), distance));
+  bytes_added_ += std::ssize(piece);
+  bytes_after_ = bytes_after;
+}
+
+void CrcAccumulator::Series::Flush() {
+  if (bytes_added_ == 0) return;
+  whole_.value_ ^= static_cast<uint32_t>(crc32_combine(std::exchange(value_, 0), 0, bytes_after_));
+  whole_.bytes_added_ += std::exchange(bytes_added_, 0);
 }
 
 }  // namespace tensorhaul

@@ -92,13 +92,18 @@ int64_t IntegrityCheck::file_bytes() const {
   return bytes;
 }
 
-void IntegrityCheck::OnRead(const Chunk& chunk, int64_t offset, std::span<const std::byte> bytes) {
+IntegrityCheck::Reads::Reads(IntegrityCheck& check, const Chunk& chunk) {
   if (!chunk.record) return;
   const ChecksummedRange& record = *chunk.record;
-  const auto state = states_.find(&record);
-  if (state == states_.end() || state->second.wanted_bytes != record.size) return;
-  const int64_t after = record.offset + record.size - offset - std::ssize(bytes);
-  if (after >= 0) state->second.crc.Add(bytes, after);
+  const auto state = check.states_.find(&record);
+  if (state == check.states_.end() || state->second.wanted_bytes != record.size) return;
+  crc_.emplace(state->second.crc);
+  record_end_ = record.offset + record.size;
+}
+
+void IntegrityCheck::Reads::Add(int64_t offset, std::span<const std::byte> bytes) {
+  const int64_t after = record_end_ - offset - std::ssize(bytes);
+  if (crc_ && after >= 0) crc_->Add(bytes, after);
 }
 
 void IntegrityCheck::Finish(Job& job) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <optional>
 #include <span>
 #include <unordered_map>
 #include <unordered_set>
@@ -29,8 +30,16 @@ class IntegrityCheck {
   // The size of the files that were announced.
   int64_t file_bytes() const;
 
-  // Notes bytes that were just read from a chunk's source. Any thread may call it.
-  void OnRead(const Chunk& chunk, int64_t offset, std::span<const std::byte> bytes);
+  // Notes bytes that were just read from a chunk's source. Each thread makes its own.
+  class Reads {
+   public:
+    Reads(IntegrityCheck& check, const Chunk& chunk);
+    void Add(int64_t offset, std::span<const std::byte> bytes);
+
+   private:
+    std::optional<CrcAccumulator::Series> crc_;
+    int64_t record_end_ = 0;
+  };
 
   Overflows& overflows() { return overflows_; }
 

@@ -55,7 +55,7 @@ std::span<const std::byte> ReadBox(const views::LogicalTensor& tensor, const Box
                                    std::byte* buffer, const StepContext& step,
                                    IntegrityCheck& integrity) {
   const int64_t bytes = ElementCount(box.shape) * ElementSize(dtype);
-  const TileContext context{step, integrity};
+  const TileContext context{step, integrity, bytes >= CurrentThresholds().non_temporal_bytes};
   // The caller may read more before it uses the result.
   const TileContext lasting{.step = step, .integrity = integrity, .may_move_window = false};
   const std::byte* found = nullptr;

@@ -5,6 +5,7 @@
 
 #include "exec/task_loop.h"
 #include "plan/byte_ranges.h"
+#include "plan/tiling.h"
 
 namespace tensorhaul::exec {
 namespace {
@@ -140,7 +141,8 @@ void Scatter::Run(Job& job) {
       shares_, [](const auto& shares) { return !shares.second.rbegin()->first.empty(); });
   // A part that is not one run is gathered, in a buffer as large as the producer's.
   const int64_t budget = job.slab_budget() / (gathers ? 2 : 1);
-  Work work;
+  // What the longest slabs leave of the budget may be mapped.
+  Work work{.batch = {.mapping_bytes = budget - plan::kLongestSlab}};
   std::vector<size_t> order;
   std::unordered_set<size_t> seen;
   for (const size_t tensor : wanted_tensors_) {

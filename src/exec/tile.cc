@@ -20,12 +20,13 @@ std::byte* DestinationOf(const plan::Copy& copy, const Box& tile) {
 void ReadPieces(const plan::Copy& copy, const Dims& shape, int64_t offset, std::byte* out,
                 const Dims& out_strides, int64_t piece_elements, const TileContext& context) {
   const int64_t width = ElementSize(copy.dtype);
+  IntegrityCheck::Reads reads(context.integrity, *copy.chunk);
   Dims index(copy.read_axis, 0);
   do {
     const int64_t at = offset + (Dot(index, copy.strides) * width);
     const std::span piece(out + (Dot(index, out_strides) * width), piece_elements * width);
     context.step.batch.Read(*copy.chunk->source, at, piece);
-    context.integrity.OnRead(*copy.chunk, at, piece);
+    reads.Add(at, piece);
   } while (Advance(index, shape));
 }
 
@@ -43,10 +44,11 @@ const std::byte* FindInPlace(const plan::Copy& copy, const Dims& shape, int64_t 
   // The integrity check gets the same pieces as from ReadPieces.
   const size_t piece_bytes =
       StridedExtent(Tail(shape, copy.read_axis), Tail(copy.strides, copy.read_axis)) * width;
+  IntegrityCheck::Reads reads(context.integrity, *copy.chunk);
   Dims index(copy.read_axis, 0);
   do {
     const int64_t at = Dot(index, copy.strides) * width;
-    context.integrity.OnRead(*copy.chunk, offset + at, {found + at, piece_bytes});
+    reads.Add(offset + at, {found + at, piece_bytes});
   } while (Advance(index, shape));
   return found;
 }

@@ -153,7 +153,7 @@ Slabs::Slabs(const Dims& shape, int64_t most_elements) : shape_(shape), slab_(sh
 
 int64_t GoodSlabBytes(const views::LogicalTensor& tensor, int64_t budget) {
   const bool in_order = std::ranges::all_of(tensor.parts, IsInFileOrder);
-  return std::min(budget, int64_t{in_order ? 2 : 64} << 20);
+  return std::min(budget, in_order ? int64_t{2} << 20 : kLongestSlab);
 }
 
 }  // namespace tensorhaul::plan

@@ -33,6 +33,8 @@ class Slabs {
   int64_t count_ = 1;
 };
 
+inline constexpr int64_t kLongestSlab = int64_t{64} << 20;
+
 // The slab size, within `budget`, at which `tensor` streams well: small enough for the cache,
 // unless the files hold it in another order, where larger slabs make for longer reads.
 int64_t GoodSlabBytes(const views::LogicalTensor& tensor, int64_t budget);

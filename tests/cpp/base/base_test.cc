@@ -68,6 +68,20 @@ TEST(Crc, AccumulatesPiecesInAnyOrder) {
   EXPECT_EQ(crc.value(), 0xCBF43926);  // The standard check value.
 }
 
+TEST(Crc, ASeriesMayHaveGapsAndTurnBack) {
+  CrcAccumulator crc;
+  {
+    CrcAccumulator::Series series(crc);
+    series.Add(io::AsBytes("3"), 6);
+    series.Add(io::AsBytes("67"), 2);
+    series.Add(io::AsBytes("12"), 7);
+    series.Add(io::AsBytes("45"), 4);
+    series.Add(io::AsBytes("89"), 0);
+  }
+  EXPECT_EQ(crc.value(), 0xCBF43926);
+  EXPECT_EQ(crc.bytes_added(), 9);
+}
+
 TEST(Crc, IsZlibsAtEveryLengthAndAddress) {
   std::vector<uint8_t> bytes(2400);
   for (uint32_t i = 0; i < bytes.size(); ++i) bytes[i] = i * i * 0x9E3779B9 >> 24;
