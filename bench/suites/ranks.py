@@ -164,7 +164,8 @@ def matching(folder: Path) -> Iterator[Row]:
 
     def match_names() -> None:
         destination = _Destination(loaded)
-        match(Source(checkpoint._core, models=destination.models), destination.wish(True, None), 1)
+        wish = destination.wish(True, None)
+        match(Source(checkpoint._core, models=destination.models), wish, 1)
 
     own = best_seconds(match_names)
     yield from versus(f"Match a model's names with {len(stored):,} tensors", own, opening)
