@@ -37,7 +37,7 @@ function(tensorhaul_warnings target)
     $<$<CXX_COMPILER_ID:Clang>:-Wno-deprecated-declarations>)
 endfunction()
 
-# Compiles the files of each folder as one unit, which takes a third of the time. So the names that
+# Compiles the files of each folder as one unit, so that each header is parsed once. The names that
 # they keep to themselves must differ.
 function(tensorhaul_compile_by_folder target)
   set_target_properties(${target} PROPERTIES UNITY_BUILD ${TENSORHAUL_UNITY} UNITY_BUILD_MODE GROUP)
