@@ -1,5 +1,6 @@
 #include "tensorhaul/activations.h"
 
+#include <sys/syscall.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
@@ -48,7 +49,8 @@ TEST(Activations, AForkedChildNeitherHangsNorRemovesFiles) {
     writer.Discard();
     assigned = std::move(writer);
     batches.reset();
-    _exit(0);
+    // In _exit, TSan would report the parent's read-ahead thread as leaked, if that has just ended.
+    syscall(SYS_exit_group, 0);
   }
   int status = -1;
   waitpid(child, &status, 0);
