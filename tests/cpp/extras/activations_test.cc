@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <cstdlib>
 
 #include "support/helpers.h"
 
@@ -51,6 +52,7 @@ TEST(Activations, AForkedChildNeitherHangsNorRemovesFiles) {
     batches.reset();
     // In _exit, TSan would report the parent's read-ahead thread as leaked, if that has just ended.
     syscall(SYS_exit_group, 0);
+    std::abort();
   }
   int status = -1;
   waitpid(child, &status, 0);
