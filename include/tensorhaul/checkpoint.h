@@ -24,6 +24,8 @@ struct OpenOptions {
   SourceOptions source{};
   // Show each quantized weight as one floating tensor. If false, show the tensors as stored.
   bool dequantize = true;
+  // For reading the headers of a folder's files.
+  JobOptions job{};
 };
 
 struct TensorInfo {

@@ -23,8 +23,9 @@ void Read(const Checkpoint& checkpoint, const std::vector<Request>& requests, bo
 }
 
 template <auto kOpen>
-Checkpoint Open(const Path& path, const SourceOptions& source, bool dequantize) {
-  return kOpen(path, {source, dequantize});
+Checkpoint Open(const Path& path, const SourceOptions& source, bool dequantize,
+                std::optional<int> threads) {
+  return kOpen(path, {source, dequantize, MakeJob(threads)});
 }
 
 // A placement is (dimension, split factor), with None for what it lacks.
@@ -75,9 +76,10 @@ void BindCheckpoint(nb::module_& module) {
       .def_ro("follows_dtype", &TensorInfo::follows_dtype);
 
   nb::class_<Checkpoint>(module, "Checkpoint")
-      .def_static("open", Open<Checkpoint::Open>, "path"_a, "source"_a, "dequantize"_a, Released())
+      .def_static("open", Open<Checkpoint::Open>, "path"_a, "source"_a, "dequantize"_a,
+                  "threads"_a = nb::none(), Released())
       .def_static("open_like_torch_reader", Open<internal::OpenLikeTorchReader>, "path"_a,
-                  "source"_a, "dequantize"_a, Released())
+                  "source"_a, "dequantize"_a, "threads"_a = nb::none(), Released())
       .def("as_stored", &Checkpoint::AsStored, Released())
       .def_prop_ro("path", &Checkpoint::path)
       .def_prop_ro("config_path", &internal::ConfigPathOf)

@@ -95,7 +95,8 @@ def from_pretrained(
     the subtree that holds the model. Other keywords are those of `open`, or of the class's own
     `from_pretrained`.
     """
-    checkpoint = open_core(path, source_options(weights, variant, block_size, verify), True)
+    options = source_options(weights, variant, block_size, verify)
+    checkpoint = open_core(path, options, True, threads)
     if select:
         checkpoint = _core.subtree(checkpoint, select)
     if isinstance(config, transformers.PreTrainedConfig):

@@ -67,8 +67,9 @@ const views::LogicalTensor* Checkpoint::State::Find(std::string_view name) const
 Checkpoint::Checkpoint(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
 Checkpoint Checkpoint::Open(const std::filesystem::path& path, const OpenOptions& options) {
-  return api::CheckpointOf(api::OpenedCheckpoint::Open(io::Locate(path), options.source),
-                           options.dequantize);
+  return api::CheckpointOf(
+      api::OpenedCheckpoint::Open(io::Locate(path), options.source, options.job),
+      options.dequantize);
 }
 
 Checkpoint Checkpoint::AsStored() const {

@@ -18,15 +18,17 @@ namespace {
 using views::LogicalTensor;
 using Pair = std::pair<const LogicalTensor*, const LogicalTensor*>;
 
-api::OpenedCheckpoint OpenSide(const io::Location& path, SourceOptions options) {
+api::OpenedCheckpoint OpenSide(const io::Location& path, SourceOptions options,
+                               const JobOptions& job) {
   if (!path.IsFolder()) options.weights = options.variant = "";
-  return api::OpenedCheckpoint::Open(path, options);
+  return api::OpenedCheckpoint::Open(path, options, job);
 }
 
 struct Side {
-  Side(const std::filesystem::path& path, const SourceOptions& options,
+  Side(const std::filesystem::path& path, const DiffOptions& options,
        std::vector<std::string>& warnings)
-      : source(OpenSide(io::Locate(path), options)), tensors(source.Understood()) {
+      : source(OpenSide(io::Locate(path), options.source, options.job)),
+        tensors(source.Understood()) {
     std::ranges::sort(tensors, NaturalLess, &LogicalTensor::name);
     for (const LogicalTensor& tensor : tensors) by_name[tensor.name] = &tensor;
     warnings.insert(warnings.end(), source.catalog.warnings.begin(), source.catalog.warnings.end());
@@ -126,8 +128,8 @@ DiffResult Diff(const std::filesystem::path& a, const std::filesystem::path& b,
          "both are files, but `weights` and `variant` pick among those of a folder");
   }
   DiffResult result;
-  const Side left(a, options.source, result.warnings);
-  const Side right(b, options.source, result.warnings);
+  const Side left(a, options, result.warnings);
+  const Side right(b, options, result.warnings);
   std::vector<Pair> pairs;
   const auto add = [&](const std::string& name, const Pair& pair, std::vector<std::string>& lone) {
     if (pair.first == nullptr || pair.second == nullptr) {

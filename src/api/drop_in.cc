@@ -23,7 +23,7 @@ Checkpoint OpenLikeTorchReader(const std::filesystem::path& path, const OpenOpti
   const io::Location location = io::Locate(path);
   const auto open = [&](const SourceOptions& source) {
     return api::CheckpointOf(
-        api::OpenedCheckpoint::Open(location, source, /*keep_mxfp4_layout=*/true),
+        api::OpenedCheckpoint::Open(location, source, options.job, /*keep_mxfp4_layout=*/true),
         options.dequantize);
   };
   if (!HasOnlyLooseFiles(location)) return open(options.source);

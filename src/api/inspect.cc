@@ -152,7 +152,7 @@ std::string ToJson(const Summary& summary) {
 
 std::string Inspect(const std::filesystem::path& path, const SourceOptions& options,
                     ReportStyle style) {
-  const Summary summary = Summarise(api::OpenedCheckpoint::Open(io::Locate(path), options));
+  const Summary summary = Summarise(api::OpenedCheckpoint::Open(io::Locate(path), options, {}));
   return style == ReportStyle::kJson ? ToJson(summary) : ToText(summary);
 }
 

@@ -6,6 +6,7 @@
 #include "base/dtypes.h"
 #include "base/fail.h"
 #include "base/flat_map.h"
+#include "exec/locate.h"
 #include "formats/hf_folder/reader.h"
 #include "formats/registry.h"
 #include "formats/torch/subclasses.h"
@@ -120,10 +121,12 @@ bool LooksRemote(const io::Location& path) {
 }  // namespace
 
 OpenedCheckpoint OpenedCheckpoint::Open(const io::Location& path, const SourceOptions& options,
-                                        bool keep_mxfp4_layout, const io::Location& config_from) {
+                                        const JobOptions& job, bool keep_mxfp4_layout,
+                                        const io::Location& config_from) {
   OpenedCheckpoint source;
+  const auto loop = [&](int64_t count, const auto& read) { exec::ReadHeaders(count, read, job); };
   try {
-    formats::ReadCheckpoint(path, options, [&](Catalog catalog) {
+    formats::ReadCheckpoint(path, options, loop, [&](Catalog catalog) {
       if (!config_from.empty()) BorrowConfig(config_from, catalog);
       source = {std::move(catalog), {}, options};
       source.quantization =

@@ -19,7 +19,7 @@ struct OpenedCheckpoint {
   std::optional<std::vector<views::LogicalTensor>> composed{};
 
   static OpenedCheckpoint Open(const io::Location& path, const SourceOptions& options,
-                               bool keep_mxfp4_layout = false,
+                               const JobOptions& job, bool keep_mxfp4_layout = false,
                                const io::Location& config_from = {});
 
   // Throws if one of the tensors holds codes, which would lose their config.

@@ -43,7 +43,8 @@ class Verification {
 
   VerifyResult Run(const io::Location& path, const SourceOptions& options) {
     std::optional<api::OpenedCheckpoint> source;
-    if (!Attempt([&] { source = api::OpenedCheckpoint::Open(path, options); })) return result_;
+    if (!Attempt([&] { source = api::OpenedCheckpoint::Open(path, options, job_); }))
+      return result_;
     result_.warnings = source->catalog.warnings;
     const auto& problem = source->quantization.problem;
     if (problem)

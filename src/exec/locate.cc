@@ -37,4 +37,27 @@ void ChunkFinder::Locate(const JobOptions& options) {
   RunWork(work, job);
 }
 
+void ReadHeaders(int64_t count, const std::function<void(int64_t)>& read,
+                 const JobOptions& options) {
+  // Each file is then a task of its own.
+  constexpr int64_t kFileCost = kHugePage;
+  std::vector<std::exception_ptr> failures(count);
+  std::atomic<int64_t> first_failed = count;
+  Work work{.items = {{count, count * kFileCost}}};
+  work.run = [&](size_t, int64_t i, const StepContext&) {
+    try {
+      if (i < first_failed) read(i);
+    } catch (const Error&) {
+      failures[i] = std::current_exception();
+      first_failed = std::min<int64_t>(first_failed, i);
+    }
+    return int64_t{0};
+  };
+  Job job(options, 0, (count - 1) * kFileCost);
+  RunWork(work, job);
+  for (const std::exception_ptr& failure : failures) {
+    if (failure) std::rethrow_exception(failure);
+  }
+}
+
 }  // namespace tensorhaul::exec

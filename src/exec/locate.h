@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <vector>
 
 #include "tensorhaul/job.h"
@@ -23,5 +24,10 @@ class ChunkFinder {
  private:
   std::vector<const Chunk*> chunks_;
 };
+
+// Calls read(0) ... read(count - 1), each of which reads one file's header, on the job's threads.
+// If some fail, it throws the error of the first of those, whatever the number of threads.
+void ReadHeaders(int64_t count, const std::function<void(int64_t)>& read,
+                 const JobOptions& options);
 
 }  // namespace tensorhaul::exec

@@ -91,7 +91,7 @@ void EnterSubtree(const std::string& key, Catalog& catalog) {
   if (catalog.tree) catalog.tree = std::make_shared<Value>(SelectSubtree(*catalog.tree, key));
 }
 
-Catalog ReadFolder(const io::Location& folder, const SourceOptions& options,
+Catalog ReadFolder(const io::Location& folder, const SourceOptions& options, const HeaderLoop& loop,
                    bool may_descend = true) {
   const std::vector<std::string> entries = folder.List();
   // A model's own weight files win, as they do for its loader.
@@ -107,7 +107,7 @@ Catalog ReadFolder(const io::Location& folder, const SourceOptions& options,
       const std::string model = (folder / inner->folder).key();
       Catalog catalog;
       folder.store().ReadOneVersion(model, [&](const io::Store& store) {
-        catalog = ReadFolder({store, model}, options, false);
+        catalog = ReadFolder({store, model}, options, loop, false);
       });
       // The files of its folder are read later, and through the outer store.
       if (!catalog.folder.empty()) catalog.folder = {folder.store(), catalog.folder.key()};
@@ -115,11 +115,16 @@ Catalog ReadFolder(const io::Location& folder, const SourceOptions& options,
       return WithConfig(std::move(catalog), folder);
     }
   }
-  return hf_folder::ReadFolder(folder, entries, options, ReadFile);
+  return hf_folder::ReadFolder(
+      folder, entries, options, [&](const std::vector<io::Location>& files) {
+        std::vector<Catalog> catalogs(files.size());
+        loop(std::ssize(files), [&](int64_t i) { catalogs[i] = ReadFile(files[i].Open()); });
+        return catalogs;
+      });
 }
 
-Catalog ReadPath(const io::Location& path, SourceOptions options) {
-  if (path.IsFolder()) return ReadFolder(hf_folder::ResolveHubCache(path), options);
+Catalog ReadPath(const io::Location& path, SourceOptions options, const HeaderLoop& loop) {
+  if (path.IsFolder()) return ReadFolder(hf_folder::ResolveHubCache(path), options, loop);
   const io::SourcePtr file = path.Open();
   if (!options.weights.empty() || !options.variant.empty()) {
     Fail(ErrorKind::kInvalidArgument, path.key(),
@@ -129,7 +134,7 @@ Catalog ReadPath(const io::Location& path, SourceOptions options) {
   const std::string name = path.name();
   if (name.ends_with(".json") && name.find(".index.") != std::string::npos) {
     options.weights = name;
-    return ReadFolder(folder, options);
+    return ReadFolder(folder, options, loop);
   }
   if (dcp::IsMetadataName(name)) return WithConfig(dcp::OpenFolder(folder), folder);
   if (name.ends_with(".distcp")) {
@@ -176,10 +181,10 @@ void AdoptModelFolder(const io::Location& folder, Catalog& catalog) {
   catalog.folder = folder;
 }
 
-void ReadCheckpoint(const io::Location& path, const SourceOptions& options,
+void ReadCheckpoint(const io::Location& path, const SourceOptions& options, const HeaderLoop& loop,
                     const std::function<void(Catalog)>& use) {
   const auto read = [&](const io::Store& store) {
-    Catalog catalog = ReadPath({store, path.key()}, options);
+    Catalog catalog = ReadPath({store, path.key()}, options, loop);
     catalog.path = path.key();
     catalog.store = store.shared_from_this();
     if (std::ssize(catalog.tensors) > kMaxTensors) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "catalog/catalog.h"
+#include "formats/header_loop.h"
 #include "tensorhaul/source_options.h"
 
 namespace tensorhaul::formats {
@@ -8,7 +9,7 @@ namespace tensorhaul::formats {
 // Reads the headers of a file or folder of any format, which is recognised by its content, and
 // hands the catalog to `use`. If the folder is replaced meanwhile, it does both again; so any
 // further file that `use` reads there belongs to the same version.
-void ReadCheckpoint(const io::Location& path, const SourceOptions& options,
+void ReadCheckpoint(const io::Location& path, const SourceOptions& options, const HeaderLoop& loop,
                     const std::function<void(Catalog)>& use);
 
 // The catalog of one file, with no look at its neighbours.

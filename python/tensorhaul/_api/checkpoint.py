@@ -185,18 +185,22 @@ def core_of(tensors: Mapping[str, LazyTensor]) -> _core.Checkpoint:
     return _core.compose([(name, view_of(lazy)) for name, lazy in tensors.items()])
 
 
-def open_quietly(path: Path, source: _core.SourceOptions, dequantize: bool) -> _core.Checkpoint:
+def open_quietly(
+    path: Path, source: _core.SourceOptions, dequantize: bool, threads: int | None
+) -> _core.Checkpoint:
     """Leaves the checkpoint's warnings to the caller."""
     if dequantize not in (True, False):
         raise WrongTypeError(
             f"dequantize is True or False, not {dequantize!r}; pass a dtype when reading"
         )
-    return _core.Checkpoint.open(checked_path(path), source, bool(dequantize))
+    return _core.Checkpoint.open(checked_path(path), source, bool(dequantize), threads)
 
 
-def open_core(path: Path, source: _core.SourceOptions, dequantize: bool) -> _core.Checkpoint:
+def open_core(
+    path: Path, source: _core.SourceOptions, dequantize: bool, threads: int | None = None
+) -> _core.Checkpoint:
     """For the public functions: warnings point at their caller."""
-    core = open_quietly(path, source, dequantize)
+    core = open_quietly(path, source, dequantize, threads)
     warn(core.warnings, stacklevel=3)
     return core
 
@@ -219,5 +223,6 @@ def open(
     FP8 block where the config gives none.
     """
     frameworks.check_name(framework)
-    core = open_core(path, source_options(weights, variant, block_size, verify), dequantize)
+    options = source_options(weights, variant, block_size, verify)
+    core = open_core(path, options, dequantize, threads)
     return Checkpoint(core, framework, threads)

@@ -66,7 +66,8 @@ def load(
     cast = None if dtype is None else dtype_name(dtype)
     if cast is not None and not _core.is_floating(cast):
         raise InvalidArgumentError(f"dtype casts the floating tensors, so it cannot be {cast}")
-    checkpoint = open_core(path, source_options(weights, variant, block_size, verify), dequantize)
+    options = source_options(weights, variant, block_size, verify)
+    checkpoint = open_core(path, options, dequantize, threads)
     aliases = _core.aliases_of(checkpoint, threads)
     loaded: dict[str, Array] = {}
     dtypes: dict[str, Any] = {}

@@ -129,7 +129,7 @@ def load_into(
             checkpoint = core_of(path)
         else:
             options = source_options(weights, variant, block_size, verify)
-            checkpoint = open_quietly(path, options, dequantize)
+            checkpoint = open_quietly(path, options, dequantize, threads)
             warnings.extend(checkpoint.warnings)
         return Source(checkpoint, select or "", _patterns(rename), destination.models)
 

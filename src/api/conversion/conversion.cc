@@ -58,9 +58,9 @@ bool IsQuantized(const LogicalTensor& tensor) { return tensor.role == Role::kDeq
 
 Conversion::Conversion(const io::Location& source, const io::Location& destination,
                        const ConvertOptions& options)
-    : Conversion(
-          OpenedCheckpoint::Open(source, options.source, false, io::Locate(options.config_from)),
-          destination, options) {}
+    : Conversion(OpenedCheckpoint::Open(source, options.source, options.job, false,
+                                        io::Locate(options.config_from)),
+                 destination, options) {}
 
 Conversion::Conversion(OpenedCheckpoint source, const io::Location& destination,
                        const ConvertOptions& options)

@@ -40,7 +40,8 @@ model::Listing ReadReference(const io::Location& folder) {
   };
   if (std::ranges::none_of(folder.List(), is_model)) return {};
   try {
-    const std::vector<LogicalTensor> tensors = OpenedCheckpoint::Open(folder, {}).Dequantized();
+    const std::vector<LogicalTensor> tensors =
+        OpenedCheckpoint::Open(folder, {}, {.threads = 1}).Dequantized();
     return HoldsCodes(tensors) ? model::Listing() : ListOf(tensors);
   } catch (const Error&) {
     return {};

@@ -37,7 +37,7 @@ const size_t* FindWrapper(std::string_view name, const FlatMap<std::string_view,
 }
 
 Catalog ReadIndexed(const io::Location& folder, const std::vector<std::string>& entries,
-                    const Choice& choice, FileReader read_file) {
+                    const Choice& choice, const FilesReader& read_files) {
   const std::string index_path = (folder / choice.index).key();
   const Index index = ReadIndex(folder / choice.index);
   if (index.entries.empty())
@@ -51,12 +51,9 @@ Catalog ReadIndexed(const io::Location& folder, const std::vector<std::string>& 
     }
   }
 
-  Catalog catalog;
-  catalog.index_metadata = index.metadata;
-  catalog.tensors.resize(index.entries.size());
-  std::vector<std::string> unlisted;
+  std::vector<io::Location> paths;
   for (size_t f = 0; f < index.files.size(); ++f) {
-    const io::Location path = folder / index.files[f];
+    const io::Location& path = paths.emplace_back(folder / index.files[f]);
     if (!path.IsFile()) {
       throw Error(
           ErrorKind::kNotFound, path.key(),
@@ -65,7 +62,15 @@ Catalog ReadIndexed(const io::Location& folder, const std::vector<std::string>& 
                       StaleIndexAdvice(choice)),
           ENOENT);
     }
-    Catalog shard = read_file(path.Open());
+  }
+  std::vector<Catalog> shards = read_files(paths);
+
+  Catalog catalog;
+  catalog.index_metadata = index.metadata;
+  catalog.tensors.resize(index.entries.size());
+  std::vector<std::string> unlisted;
+  for (size_t f = 0; f < shards.size(); ++f) {
+    Catalog& shard = shards[f];
     for (StoredPtr& tensor : shard.tensors) {
       const size_t* const listed = position.Find(tensor->name);
       if (const size_t* wrapper = listed ? nullptr : FindWrapper(tensor->name, position)) {
@@ -103,12 +108,17 @@ Catalog ReadIndexed(const io::Location& folder, const std::vector<std::string>& 
 }
 
 Catalog ReadFiles(const io::Location& folder, const std::vector<std::string>& files,
-                  FileReader read_file) {
-  if (files.size() == 1) return read_file((folder / files[0]).Open());
+                  const FilesReader& read_files) {
+  std::vector<io::Location> paths;
+  paths.reserve(files.size());
+  for (const std::string& file : files) paths.push_back(folder / file);
+  std::vector<Catalog> shards = read_files(paths);
+  if (shards.size() == 1) return std::move(shards[0]);
   Catalog catalog;
   FlatMap<std::string_view, std::string_view> holder;
-  for (const std::string& file : files) {
-    Catalog shard = read_file((folder / file).Open());
+  for (size_t f = 0; f < shards.size(); ++f) {
+    Catalog& shard = shards[f];
+    const std::string& file = files[f];
     for (StoredPtr& tensor : shard.tensors) {
       if (const auto [other, is_new] = holder.Insert(tensor->name, file); !is_new) {
         Fail(
@@ -159,13 +169,13 @@ void ReadConfig(const io::Location& folder, Catalog& catalog) {
 }
 
 Catalog ReadFolder(const io::Location& folder, const std::vector<std::string>& entries,
-                   const SourceOptions& options, FileReader read_file) {
+                   const SourceOptions& options, const FilesReader& read_files) {
   Catalog configured;
   if ((folder / "config.json").Exists()) ReadConfig(folder, configured);
   const std::string preferred(configured.config["transformers_weights"].AsString().value_or(""));
   const Choice choice = Choose(folder, entries, options, preferred);
-  Catalog catalog = choice.index.empty() ? ReadFiles(folder, choice.files, read_file)
-                                         : ReadIndexed(folder, entries, choice, read_file);
+  Catalog catalog = choice.index.empty() ? ReadFiles(folder, choice.files, read_files)
+                                         : ReadIndexed(folder, entries, choice, read_files);
   catalog.config = std::move(configured.config);
   catalog.config_path = std::move(configured.config_path);
   catalog.folder = folder;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <functional>
 #include <string>
 #include <vector>
 
@@ -9,14 +10,15 @@
 // Hugging Face model folders: a config, and weight files of any format that an index may list.
 namespace tensorhaul::formats::hf_folder {
 
-using FileReader = Catalog (*)(const io::SourcePtr&);
+// Gives the catalog of each file.
+using FilesReader = std::function<std::vector<Catalog>(const std::vector<io::Location>&)>;
 
 // Gives the catalog the folder's config.json, which must be there.
 void ReadConfig(const io::Location& folder, Catalog& catalog);
 
 // `entries` are the folder's names.
 Catalog ReadFolder(const io::Location& folder, const std::vector<std::string>& entries,
-                   const SourceOptions& options, FileReader read_file);
+                   const SourceOptions& options, const FilesReader& read_files);
 
 // Whether a config's quantization could be about this tensor.
 bool MayBeQuantized(std::string_view name, DType dtype, const Dims& shape);

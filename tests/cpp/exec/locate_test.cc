@@ -1,3 +1,5 @@
+#include "exec/locate.h"
+
 #include <thread>
 
 #include "support/checkpoints.h"
@@ -55,6 +57,29 @@ TEST_F(ManyChunks, LocatingThemCanBeCancelled) {
   EXPECT_THAT([&] { checkpoint.Read(requests, job); },
               FailsWith(ErrorKind::kCancelled, "cancelled"));
   EXPECT_LT(calls, kChunks / 2);
+}
+
+TEST(Headers, AreReadSeveralAtOnce) {
+  std::atomic<int> begun = 0;
+  std::atomic<int> met = 0;
+  const auto read = [&](int64_t) {
+    ++begun;
+    for (int i = 0; i < 20'000 && begun < 3; ++i) std::this_thread::sleep_for(1ms);
+    met += begun == 3 ? 1 : 0;
+  };
+  ReadHeaders(3, read, {.threads = 3});
+  EXPECT_EQ(met, 3);
+}
+
+TEST(Headers, TheFirstFileThatFailsIsReportedEvenIfItFailsLast) {
+  std::atomic<bool> later_has_failed = false;
+  const auto read = [&](int64_t file) {
+    while (file == 0 && !later_has_failed) std::this_thread::sleep_for(1ms);
+    later_has_failed = true;
+    throw Error(ErrorKind::kCorrupt, "", "file " + std::to_string(file));
+  };
+  EXPECT_THAT([&] { ReadHeaders(9, read, {.threads = 2}); },
+              FailsWith(ErrorKind::kCorrupt, "file 0"));
 }
 
 }  // namespace
