@@ -19,12 +19,17 @@ struct NamedTensor {
 };
 
 struct SaveOptions {
-  // If absent, chosen as Convert does; but a torch.save file of any name is replaced by another.
+  // If absent, chosen as Convert does. But a name that ends in ".ckpt" or ".pth.tar" asks for
+  // kTorch unless a folder has it, and a torch.save file of any name is replaced by another.
   std::optional<Format> format{};
   // For the safetensors header.
   std::map<std::string, std::string> metadata{};
   int64_t max_shard_size = 5'000'000'000;
   JobOptions job{};
+  // Casts the tensors of 16-, 32- and 64-bit floats.
+  std::optional<DType> dtype{};
+  // For a Hugging Face folder: a model's folder, whose config and side files it gets.
+  std::filesystem::path config_from{};
 };
 
 // The format that Save would write there now.

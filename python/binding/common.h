@@ -41,6 +41,10 @@ auto ViewOf(const AnyArray& array, std::string_view dtype_name) {
       Dims(array.stride_ptr(), array.stride_ptr() + array.ndim())};
 }
 
+inline std::optional<DType> OptionalDType(const std::optional<std::string>& name) {
+  return name ? std::optional(ParseDType(*name)) : std::nullopt;
+}
+
 // The options of a job that runs without the GIL, that Ctrl-C stops, and whose warnings are
 // Python's.
 JobOptions MakeJob(std::optional<int> threads, std::optional<int64_t> max_memory = {});
@@ -54,6 +58,8 @@ Value ValueOf(nb::handle described);
 void BindActivations(nb::module_& module);
 void BindCheckpoint(nb::module_& module);
 void BindPack(nb::module_& module);
+void BindRuns(nb::module_& module);
+void BindSave(nb::module_& module);
 void BindTree(nb::module_& module);
 void BindViews(nb::module_& module);
 void BindWrite(nb::module_& module);

@@ -91,4 +91,6 @@ NB_MODULE(_core, module) {
   BindTree(module);
   BindViews(module);
   BindWrite(module);
+  BindSave(module);
+  BindRuns(module);
 }

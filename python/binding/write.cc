@@ -1,32 +1,8 @@
 #include "common.h"
 #include "tensorhaul/convert.h"
-#include "tensorhaul/save.h"
 
 namespace tensorhaul::binding {
 namespace {
-
-std::optional<DType> OptionalDType(const std::optional<std::string>& name) {
-  return name ? std::optional(ParseDType(*name)) : std::nullopt;
-}
-
-std::optional<Format> OptionalFormat(const std::optional<std::string>& name) {
-  return name ? std::optional(ParseFormat(*name)) : std::nullopt;
-}
-
-WriteResult SaveArrays(nb::handle described,
-                       const std::vector<std::tuple<std::string, ConstArray, std::string>>& arrays,
-                       const std::vector<std::pair<std::string, View>>& views, const Path& path,
-                       const std::optional<std::string>& format,
-                       const std::map<std::string, std::string>& metadata, int64_t max_shard_size,
-                       std::optional<int> threads) {
-  std::vector<NamedTensor> tensors;
-  tensors.reserve(arrays.size());
-  for (const auto& [name, array, dtype] : arrays) tensors.push_back({name, ViewOf(array, dtype)});
-  const Value tree = ValueOf(described);
-  const nb::gil_scoped_release released;
-  return Save(tree, tensors, views, path,
-              {OptionalFormat(format), metadata, max_shard_size, MakeJob(threads)});
-}
 
 template <typename Source, auto kConvert>
 void BindConvert(nb::module_& module) {
@@ -102,14 +78,6 @@ void BindWrite(nb::module_& module) {
 
   BindConvert<Checkpoint, ConvertCheckpoint>(module);
   BindConvert<Path, Convert>(module);
-  module.def(
-      "format_to_save",
-      [](const Path& path, const std::optional<std::string>& format) {
-        return FormatToSave(path, {OptionalFormat(format)});
-      },
-      "path"_a, "format"_a.none(), Released());
-  module.def("save", SaveArrays, "tree"_a.none(), "tensors"_a, "views"_a, "path"_a,
-             "format"_a.none(), "metadata"_a, "max_shard_size"_a, "threads"_a.none());
 }
 
 }  // namespace tensorhaul::binding

@@ -8,7 +8,9 @@ from ._api.checkpoint import Checkpoint, LazyTensor, open
 from ._api.convert import ConvertResult, convert
 from ._api.load import load
 from ._api.load_into import LoadResult, load_into
-from ._api.save import save
+from ._api.manager import CheckpointManager
+from ._api.restore import restore
+from ._api.save import save, save_async
 from ._dist.placements import Replicate, Shard, Sharding, StridedShard
 from ._errors import (
     AmbiguousError,
@@ -22,12 +24,14 @@ from ._errors import (
     UnsupportedError,
 )
 from ._pickled.opaque import Opaque
+from ._run.stateful import PerRank
 
 __version__: str = _core.version()
 
 __all__ = [
     "AmbiguousError",
     "Checkpoint",
+    "CheckpointManager",
     "ConvertResult",
     "CorruptError",
     "Error",
@@ -38,6 +42,7 @@ __all__ = [
     "NoSuchTensorError",
     "NotFoundError",
     "Opaque",
+    "PerRank",
     "Replicate",
     "Shard",
     "Sharding",
@@ -48,7 +53,9 @@ __all__ = [
     "load",
     "load_into",
     "open",
+    "restore",
     "save",
+    "save_async",
 ]
 
 _MODULES = ("dcp", "ptq_io", "serial_utils", "sharding", "transformers", "views")

@@ -50,9 +50,16 @@ Item MakeItem(const BatchRequest& request) {
   return {views::Selected(tensor, request.selection.value_or(Selection())), request.dtype};
 }
 
-bool AnyVerifies(std::span<const BatchRequest> requests) {
-  return std::ranges::any_of(requests,
-                             [](const auto& r) { return r.tensor.state().source->options.verify; });
+// As strict as the strictest of the requests' checkpoints.
+exec::IntegrityCheck CheckFor(std::span<const BatchRequest> requests) {
+  bool verify = false;
+  bool checks_begun = false;
+  for (const BatchRequest& request : requests) {
+    const api::OpenedCheckpoint& source = *request.tensor.state().source;
+    verify = verify || source.options.verify;
+    checks_begun = checks_begun || source.checks_begun;
+  }
+  return exec::IntegrityCheck(verify, checks_begun);
 }
 
 }  // namespace
@@ -96,7 +103,7 @@ struct BatchReader::State {
 
 BatchReader::BatchReader(std::span<const BatchRequest> requests, int64_t batch_bytes,
                          const JobOptions& job)
-    : state_(new State{exec::IntegrityCheck(AnyVerifies(requests))}) {
+    : state_(new State{CheckFor(requests)}) {
   if (batch_bytes < kAlignment) {
     Fail(ErrorKind::kInvalidArgument, "", "a batch must hold at least {} bytes", kAlignment);
   }

@@ -147,7 +147,8 @@ void Checkpoint::Read(std::span<const ReadRequest> requests, const JobOptions& j
       AdviseHugePages(out.data, ElementCount(out.shape) * ElementSize(out.dtype));
   }
   const bool fresh = std::ranges::all_of(requests, &ReadRequest::fresh_memory);
-  exec::RunPlan(std::move(plan), {state_->source->options.verify, fresh}, job);
+  exec::RunPlan(std::move(plan),
+                {state_->source->options.verify, fresh, state_->source->checks_begun}, job);
 }
 
 Tensor Checkpoint::Load(std::string_view name, std::optional<DType> dtype,

@@ -96,9 +96,7 @@ std::vector<LogicalTensor> ListValues(const OpenedCheckpoint& source, bool refus
 // The tensors stay quantized as their own config says, if they have one.
 void BorrowConfig(const io::Location& from, Catalog& catalog) {
   quant::Config own = quant::Config::Find(catalog);
-  formats::AdoptModelFolder(
-      from.name() == "config.json" ? from.parent() : formats::hf_folder::ResolveHubCache(from),
-      catalog);
+  formats::AdoptModelFolder(formats::hf_folder::ModelFolderAt(from), catalog);
   if (own.json.is_null()) return;
   quant::EraseFromModelConfig(catalog.config);
   catalog.config.Set("quantization_config", own.json.Set("quant_method", Json::String(own.method)));

@@ -17,6 +17,7 @@ struct OpenedCheckpoint {
   SourceOptions options{};
   // If set, these views stand for the checkpoint, and the catalog lists just what they read.
   std::optional<std::vector<views::LogicalTensor>> composed{};
+  bool checks_begun = false;  // As for exec::IntegrityCheck.
 
   static OpenedCheckpoint Open(const io::Location& path, const SourceOptions& options,
                                const JobOptions& job, bool keep_mxfp4_layout = false,

@@ -12,7 +12,8 @@ constexpr Thresholds kLowest{.bytes_per_thread = 1,
                              .prefetch_bytes = 1,
                              .mapping_bytes = 1,
                              .maps_small_pages = true,
-                             .non_temporal_bytes = 1};
+                             .non_temporal_bytes = 1,
+                             .round_bytes = 1024};
 std::atomic<const Thresholds*> current = &kUsual;
 
 }  // namespace

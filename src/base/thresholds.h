@@ -15,6 +15,8 @@ struct Thresholds {
   bool maps_small_pages = false;
   // A larger output would not stay in the cache anyway, so its stores bypass it.
   int64_t non_temporal_bytes = int64_t{8} << 20;
+  // What a rank of a save sends, and what it receives, before it writes.
+  int64_t round_bytes = int64_t{16} << 20;
 };
 
 const Thresholds& CurrentThresholds();

@@ -146,6 +146,9 @@ struct Catalog {
   std::vector<std::string> warnings;
   // What was saved, with each tensor by its name; null for a format that holds only tensors.
   std::shared_ptr<const Value> tree;
+  // For a format that turns every key into a string: Python's name for the type that a key had
+  // before, by the key's dotted path.
+  std::map<std::string, std::string> key_types;
 
   // The model's config.json, or null, and the file that it came from.
   Json config;

@@ -157,6 +157,8 @@ void KeepOneCopy(StoredTensor& tensor, std::vector<Chunk> copies, const std::str
   tensor.chunks.push_back(std::move(kept));
 }
 
+}  // namespace
+
 void CheckTiling(const StoredTensor& tensor, const std::string& path) {
   const int64_t total = ElementCount(tensor.shape);
   int64_t covered = 0;
@@ -177,8 +179,6 @@ void CheckTiling(const StoredTensor& tensor, const std::string& path) {
          covered == total ? ", and leave a hole" : "");
   }
 }
-
-}  // namespace
 
 Dims IntervalCounts(const Selection& selection) {
   Dims counts;

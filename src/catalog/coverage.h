@@ -14,6 +14,10 @@ Dims IntervalCounts(const Selection& selection);
 // is not empty. The caller bounds their number.
 void AddPieces(StoredTensor& tensor, const Chunk& local, const Selection& selection);
 
+// Throws kCorrupt, naming `path`, unless the tensor's chunks cover it exactly once. They lie within
+// it, and only their boxes count.
+void CheckTiling(const StoredTensor& tensor, const std::string& path);
+
 // When copies of a piece are compared. Unless they have checksums, that means reading them.
 enum class Compare { kWhenRead, kNow };
 

@@ -31,6 +31,10 @@ IntegrityCheck::RecordState* IntegrityCheck::Open(const Chunk& chunk, const std:
   return &state;
 }
 
+void IntegrityCheck::RequireChunk(const Chunk& chunk, const std::string& tensor) {
+  if (RecordState* state = Open(chunk, tensor)) state->whole_chunk_bytes = chunk.record->size;
+}
+
 void IntegrityCheck::ExpectChunk(const Chunk& chunk, const std::string& tensor, int64_t bytes,
                                  int64_t width) {
   RecordState* const state = Open(chunk, tensor);
@@ -49,6 +53,7 @@ void IntegrityCheck::Expect(const plan::Plan& plan) {
     if (copy.chunk != nullptr) {
       const int64_t width = ElementSize(copy.dtype);
       ExpectChunk(*copy.chunk, *copy.name, elements * width, width);
+      if (checks_begun_ && copy.offset == copy.chunk->offset) RequireChunk(*copy.chunk, *copy.name);
       continue;
     }
     int64_t& decoded = decoded_elements_[copy.quantized];
@@ -79,11 +84,7 @@ void IntegrityCheck::Expect(const views::LogicalTensor& whole, Job* job) {
 }
 
 void IntegrityCheck::Require(const StoredTensor& tensor) {
-  for (const Chunk& listed : tensor.chunks) {
-    const Chunk& chunk = listed.Located();
-    if (RecordState* state = Open(chunk, tensor.name))
-      state->whole_chunk_bytes = chunk.record->size;
-  }
+  for (const Chunk& listed : tensor.chunks) RequireChunk(listed.Located(), tensor.name);
 }
 
 int64_t IntegrityCheck::file_bytes() const {

@@ -18,7 +18,10 @@ namespace tensorhaul::exec {
 // it.
 class IntegrityCheck {
  public:
-  explicit IntegrityCheck(bool check_records) : check_records_(check_records) {}
+  // With `checks_begun`, a chunk's record is also checked if the job reads the chunk's first
+  // element. Ranks that together read all of a tensor then check all of it, however they cut it.
+  explicit IntegrityCheck(bool check_records, bool checks_begun = false)
+      : check_records_(check_records), checks_begun_(checks_begun) {}
 
   // These announce what will be read, before any of it is, and from one thread.
   void Expect(const plan::Plan& plan);
@@ -57,9 +60,11 @@ class IntegrityCheck {
   };
 
   RecordState* Open(const Chunk& chunk, const std::string& tensor);
+  void RequireChunk(const Chunk& chunk, const std::string& tensor);
   void ExpectChunk(const Chunk& chunk, const std::string& tensor, int64_t bytes, int64_t width);
 
   bool check_records_;
+  bool checks_begun_;
   Overflows overflows_;
   std::unordered_set<const io::Source*> sources_;
   std::unordered_map<const ChecksummedRange*, RecordState> states_;

@@ -35,7 +35,7 @@ void RunPlan(plan::Plan plan, PlanOptions how, const JobOptions& options) {
     total += work.items.back().bytes;
   }
   Job job(options, total);
-  IntegrityCheck integrity(how.check_records);
+  IntegrityCheck integrity(how.check_records, how.checks_begun);
   integrity.Expect(plan);
 
   const bool non_temporal = total >= CurrentThresholds().non_temporal_bytes;

@@ -11,6 +11,7 @@ namespace tensorhaul::exec {
 struct PlanOptions {
   bool check_records = false;
   bool fresh_memory = false;  // Nobody has touched the destinations yet.
+  bool checks_begun = false;  // As for IntegrityCheck.
 };
 
 // Runs a plan on all of the job's threads, counts its progress, and checks what it read.

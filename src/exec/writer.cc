@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <deque>
+#include <numeric>
 
 #include "exec/scatter.h"
 
@@ -76,6 +77,13 @@ void WriteFiles(const FilePlan& plan, std::span<const size_t> chosen, const Prod
   }
   integrity.Finish(job);
   job.Report();
+}
+
+void WriteLayout(Layout layout, const Producers& producers, io::Output& output, bool check_records,
+                 const JobOptions& options) {
+  std::vector<size_t> all(layout.size());
+  std::iota(all.begin(), all.end(), 0);
+  WriteFiles(FilePlan::Of(std::move(layout)), all, producers, output, check_records, options);
 }
 
 void WriteFraming(const FileLayout& layout, std::span<const uint32_t> crcs, io::OutputFile& file) {

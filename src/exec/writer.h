@@ -26,6 +26,10 @@ struct FilePlan {
 void WriteFiles(const FilePlan& plan, std::span<const size_t> chosen, const Producers& producers,
                 io::Output& output, bool check_records, const JobOptions& options);
 
+// The same for all files of a layout.
+void WriteLayout(Layout layout, const Producers& producers, io::Output& output, bool check_records,
+                 const JobOptions& options);
+
 // Writes a format's own bytes.
 void WriteFraming(const FileLayout& layout, std::span<const uint32_t> crcs, io::OutputFile& file);
 

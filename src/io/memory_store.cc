@@ -34,6 +34,7 @@ struct State {
   std::recursive_mutex mutex;
   Files files;
   std::map<std::string, Files> drafts;  // The finished files of each output, by its token.
+  std::map<std::string, std::map<int64_t, std::string>> receipts;  // By token and rank.
   int64_t outputs_begun = 0;
 };
 
@@ -80,7 +81,9 @@ class MemoryOutput final : public Output {
   MemoryOutput& operator=(const MemoryOutput&) = delete;
   ~MemoryOutput() override {
     const std::scoped_lock lock(state_->mutex);
-    if (is_owner_) state_->drafts.erase(token_);
+    if (!is_owner_) return;
+    state_->drafts.erase(token_);
+    state_->receipts.erase(token_);
   }
 
   std::string token() const override { return token_; }
@@ -88,6 +91,21 @@ class MemoryOutput final : public Output {
 
   std::unique_ptr<OutputFile> Create(std::string_view name) override {
     return std::make_unique<MemoryFile>(state_, token_, prefix_ + std::string(name));
+  }
+
+  std::unique_ptr<OutputFile> Share(std::string_view name) override {
+    Fail(ErrorKind::kUnsupported, prefix_ + std::string(name), "a file in memory has one writer");
+  }
+
+  void LeaveReceipt(int64_t rank, std::string_view text) override {
+    const std::scoped_lock lock(state_->mutex);
+    state_->receipts[token_][rank] = text;
+  }
+
+  std::optional<std::string> FindReceipt(int64_t rank) const override {
+    const std::scoped_lock lock(state_->mutex);
+    const auto& receipts = state_->receipts[token_];
+    return receipts.contains(rank) ? std::optional(receipts.at(rank)) : std::nullopt;
   }
 
   std::vector<std::string> Entries() const override {

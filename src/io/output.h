@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -54,6 +55,15 @@ class Output {
   // A file of the folder, by its relative path; or, with an empty name, the one file. Each must be
   // finished before Publish.
   virtual std::unique_ptr<OutputFile> Create(std::string_view name) = 0;
+
+  // Opens a file that other processes fill too, each in ranges of its own, and creates it if it is
+  // not there yet. Only for a target whose store AllowsSharedFiles.
+  virtual std::unique_ptr<OutputFile> Share(std::string_view name) = 0;
+
+  // A process that has joined leaves a receipt once its files are finished. Receipts appear whole,
+  // and are not published.
+  virtual void LeaveReceipt(int64_t rank, std::string_view text) = 0;
+  virtual std::optional<std::string> FindReceipt(int64_t rank) const = 0;
 
   // The names in the new folder so far.
   virtual std::vector<std::string> Entries() const = 0;

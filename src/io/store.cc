@@ -14,6 +14,10 @@ const ScopedMount* latest_mount = nullptr;
 
 }  // namespace
 
+void Store::RemoveFolder(const std::string& key) const {
+  Fail(ErrorKind::kUnsupported, key, "this store cannot remove a folder");
+}
+
 bool Store::Contains(const std::string& outer, const std::string& inner) const {
   return (inner + '/').starts_with(outer.ends_with('/') ? outer : outer + '/');
 }

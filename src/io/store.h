@@ -51,6 +51,12 @@ class Store : public std::enable_shared_from_this<Store> {
   // left to that process. Null if this process cannot see that output.
   virtual std::unique_ptr<Output> Join(const std::string& key, Output::Kind kind,
                                        const std::string& token) const = 0;
+  // Whether several processes can write to one file of an output at `key`, as far as this one
+  // can tell. Clients that cache, as those of NFS do, may lose each other's bytes.
+  virtual bool AllowsSharedFiles(const std::string& /*key*/) const { return false; }
+
+  // Removes a folder with its contents. It is whole until it is gone.
+  virtual void RemoveFolder(const std::string& key) const;
 };
 
 // A key of a store. Nothing but `empty` may be asked of a default one.

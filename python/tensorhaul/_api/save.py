@@ -2,21 +2,80 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import os
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
 from typing import Any
 
 from .. import _core
-from .._arrays import frameworks
 from .._errors import WrongTypeError, warn
-from .._pickled.opaque import Opaque
-from .._pickled.values import describe_tree
-from .arguments import Path, Size, byte_count, checked_path
-from .checkpoint import Checkpoint, LazyTensor, view_of
+from .._run.in_flight import process
+from .._run.request import Request
+from .._run.saving import Saving
+from .._run.stateful import has_state_dict
+from .._run.survey import Survey
+from .arguments import DTypeLike, Path, Size, checked_path
+from .checkpoint import Checkpoint
 
 
-def _state_of(value: Any) -> Any:
-    stateful = not isinstance(value, Opaque | type) and callable(getattr(value, "state_dict", None))
-    return value.state_dict() if stateful else value
+def _surveyed(request: Request, format: str | None, group: Any, in_background: bool) -> Survey:
+    """Also settles the request's format."""
+    if isinstance(request.state, Checkpoint):
+        raise WrongTypeError(
+            "saving an open checkpoint would lose its config and its other values; use convert, "
+            "or save dict(checkpoint)"
+        )
+    request.format = _core.format_to_save(request.path, format)
+    pickles_objects = request.format is _core.Format.TORCH and not in_background
+    survey = Survey(request.state, asks_objects=not pickles_objects)
+    is_run = survey.has_plain_values and (in_background or survey.is_collective(group))
+    if format is None and is_run and request.is_model_folder:
+        request.format = _core.Format.DCP
+    return survey
+
+
+def _save_alone(request: Request, survey: Survey) -> list[str]:
+    def state_of(value: Any) -> Any:
+        return survey.state_of(value) if has_state_dict(value) else value
+
+    if error := process.unheard_failure(is_collective=False):
+        raise error
+    tree = state_of(request.state)
+    if request.format is not _core.Format.TORCH and type(tree) is dict:
+        tree = {key: state_of(value) for key, value in tree.items()}
+    given, _held = request.prepare(tree, survey)
+    return given.save(request.threads).warnings
+
+
+def _save_together(request: Request, survey: Survey, group: Any) -> list[str]:
+    with process.starting:
+        saving = Saving(request, survey, group)
+        future, task = saving.start(copies=False)
+    try:
+        future.result()
+    except BaseException:
+        # After Ctrl-C the tensors may change, so nothing more may count as written.
+        task.cancel()
+        future.is_heard = True
+        raise
+    return saving.warnings
+
+
+def start_save(
+    request: Request,
+    format: str | None,
+    group: Any,
+    after_commit: Callable[[], list[str]] | None = None,
+) -> Future[None]:
+    # The working directory may change while it runs.
+    request.path = os.path.join(os.getcwd(), request.path)
+    survey = _surveyed(request, format, group, in_background=True)
+    with process.starting:
+        return Saving(request, survey, group).start(copies=True, after_commit=after_commit)[0]
+
+
+def _path_of(path: Path) -> str:
+    return os.fspath(checked_path(path, "the second argument, the path,"))
 
 
 def save(
@@ -24,6 +83,9 @@ def save(
     path: Path,
     format: str | None = None,
     *,
+    dtype: DTypeLike | None = None,
+    config_from: Path | None = None,
+    group: Any = None,
     metadata: Mapping[str, str] | None = None,
     max_shard_size: Size = "5GB",
     threads: int | None = None,
@@ -31,32 +93,47 @@ def save(
     """Writes a tree of tensors or arrays, or a module's state. Replaces a checkpoint atomically.
 
     `format` is "safetensors", "torch" or "dcp", and by default follows the path: a ".safetensors"
-    file, a ".pt", ".pth", ".bin" or ".pkl" file of torch.save, or else a Hugging Face folder.
-    safetensors holds only tensors; the others hold any value that can be pickled. A module or
-    optimizer in a dict is pickled whole for "torch", as by torch.save, and else counts as its
-    state, as for dcp.save. A lazy tensor is streamed from its file.
+    file; a ".pt", ".pth", ".bin", ".pkl", ".ckpt" or ".pth.tar" file of torch.save; or else a
+    Hugging Face folder. safetensors holds only tensors; the others hold any value that can be
+    pickled. A module or optimizer in a dict is pickled whole for "torch", as by torch.save, and
+    else counts as its state, as for dcp.save. A lazy tensor is streamed from its file.
+
+    If the tree holds DTensors or a `PerRank`, or `group` is given, all ranks must call this. Each
+    writes its own part, and an error on one is raised on all. A folder is then by default DCP if
+    the tree holds more than tensors.
+
+    `dtype` casts the floating tensors, and `config_from` names a model's folder whose config and
+    tokenizer a Hugging Face folder gets. With either, or from many ranks, a transformers model is
+    written as by `save_pretrained`.
     """
-    path = checked_path(path, "the second argument, the path,")
-    if isinstance(tree, Checkpoint):
-        raise WrongTypeError(
-            "saving an open checkpoint would lose its config and its other values; use convert, "
-            "or save dict(checkpoint)"
-        )
-    chosen = _core.format_to_save(path, format)
-    tree = _state_of(tree)
-    if chosen is not _core.Format.TORCH and type(tree) is dict:
-        tree = {key: _state_of(value) for key, value in tree.items()}
-    metadata = dict(metadata or {})
-    if not all(isinstance(text, str) for item in metadata.items() for text in item):
-        raise WrongTypeError(f"metadata maps strings to strings, unlike {metadata!r}")
-    only_tensors = chosen is _core.Format.SAFETENSORS
-    described, leaves = describe_tree(tree, arrays_are_tensors=only_tensors)
-    tensors = []
-    views = []
-    for number, (name, leaf) in enumerate(leaves):
-        if isinstance(leaf, LazyTensor):
-            views.append((str(number), view_of(leaf)))
-        else:
-            tensors.append((str(number), *frameworks.of(leaf, name).readable(leaf, name)))
-    size = byte_count(max_shard_size)
-    warn(_core.save(described, tensors, views, path, format, metadata, size, threads).warnings)
+    request = Request(tree, _path_of(path), dtype, config_from, metadata, max_shard_size, threads)
+    survey = _surveyed(request, format, group, in_background=False)
+    is_pickled_alone = (
+        request.format is _core.Format.TORCH and group is None and not survey.has_per_rank
+    )
+    if survey.is_collective(group) and not is_pickled_alone:
+        warn(_save_together(request, survey, group))
+    else:
+        warn(_save_alone(request, survey))
+
+
+def save_async(
+    tree: Any,
+    path: Path,
+    format: str | None = None,
+    *,
+    dtype: DTypeLike | None = None,
+    config_from: Path | None = None,
+    group: Any = None,
+    metadata: Mapping[str, str] | None = None,
+    max_shard_size: Size = "5GB",
+    threads: int | None = None,
+) -> Future[None]:
+    """As `save`, but it returns once the tree is copied, and the writing goes on in the background.
+
+    It first waits for the save before it. A failure is raised on every rank by the future, or else
+    by the next save. Objects count as their state in every format, and a folder is by default DCP
+    if the tree holds more than tensors.
+    """
+    request = Request(tree, _path_of(path), dtype, config_from, metadata, max_shard_size, threads)
+    return start_save(request, format, group)

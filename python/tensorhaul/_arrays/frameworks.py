@@ -82,8 +82,12 @@ class Torch:
         return self._export(array)
 
     def readable(self, array: torch.Tensor, name: str) -> Exported:
-        self._check_dense(array, name, "save it with torch's dcp.save")
-        return self._export(array.resolve_conj().resolve_neg().cpu())
+        return self._export(self.resolved(array, name).cpu())
+
+    def resolved(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
+        """A tensor on the same device, whose values are just its strided memory."""
+        self._check_dense(tensor, name, 'all its ranks must save it, as "dcp" or "safetensors"')
+        return tensor.resolve_conj().resolve_neg()
 
     def _check_dense(self, tensor: torch.Tensor, name: str, for_dtensor: str) -> None:
         if tensor.is_meta:

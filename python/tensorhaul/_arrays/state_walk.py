@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from typing import Any
 
 from .._errors import InvalidArgumentError, UnsupportedError, WrongTypeError
@@ -27,6 +27,19 @@ def _copies(module: Any, state: Mapping[str, Any]) -> set[str]:
         for name, value in state.items()
         if (_storage(value) not in own if frameworks.is_torch(value) else _holds_arrays(value))
     }
+
+
+def hand_back_to_module(
+    module: Any, state: Mapping[str, Any], replaced: Iterable[str] = ()
+) -> None:
+    """Has the module load its filled state, if some entries are copies or were `replaced`."""
+    if copies := _copies(module, state).union(replaced):
+        ignored = module.load_state_dict(state, strict=False).unexpected_keys
+        if lost := sorted(copies.intersection(ignored)):
+            raise UnsupportedError(
+                f"{type(module).__name__}.state_dict() gives copies that its "
+                f"load_state_dict() does not take back, so these are not filled: {lost}"
+            )
 
 
 def _holds_arrays(value: Any) -> bool:
@@ -93,10 +106,5 @@ class Tree:
             if not hasattr(owner, "named_buffers"):
                 if hasattr(owner, "load_state_dict"):
                     owner.load_state_dict(state)
-            elif copies := _copies(owner, state):
-                ignored = owner.load_state_dict(state, strict=False).unexpected_keys
-                if lost := sorted(copies.intersection(ignored)):
-                    raise UnsupportedError(
-                        f"{type(owner).__name__}.state_dict() gives copies that its "
-                        f"load_state_dict() does not take back, so these are not filled: {lost}"
-                    )
+            else:
+                hand_back_to_module(owner, state)

@@ -51,7 +51,13 @@ def identity(array: Array) -> Hashable:
     return array.device, place, array.dtype, array.shape, array.stride()
 
 
-class _Shards:
+def local_identity(tensor: Any) -> Hashable:
+    """The same for a parameter and for its entry in a state dict."""
+    local = tensor._local_tensor if frameworks.is_dtensor(tensor) else tensor
+    return identity(local) if frameworks.is_plain_dense(local) else id(tensor)
+
+
+class Shards:
     """Finds DTensors' local parts. A model has many tensors but few layouts."""
 
     def __init__(self) -> None:
@@ -98,7 +104,7 @@ def describe(tree: Tree, allow_meta: bool) -> tuple[list[TensorToFill], list[str
     targets = []
     elsewhere = []
     problems: list[Error] = []
-    shards = _Shards()
+    shards = Shards()
     ties: dict[Hashable, int] = {}
     for name, array in tree.arrays.items():
         try:

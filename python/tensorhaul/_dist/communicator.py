@@ -7,15 +7,17 @@ message to or from a dead rank fails at once, where a collective would leave bys
 from __future__ import annotations
 
 import pickle
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from .. import _errors
 from .._errors import Error, InvalidArgumentError
 
 if TYPE_CHECKING:
     import torch
+
+_Value = TypeVar("_Value")
 
 _TAG = 0x7468
 _FAN_OUT = 8
@@ -82,6 +84,19 @@ class Ranks:
         sets = list(dict.fromkeys(frozenset(mesh.mesh.flatten().tolist()) for mesh in own))
         return cls([sorted(one) for one in sets if not any(one < other for other in sets)])
 
+    @property
+    def members(self) -> Sequence[int]:
+        """The first set, which for a group is the only one."""
+        return self.sets[0] if self.sets else [self.rank]
+
+    @property
+    def size(self) -> int:
+        return len(self.members)
+
+    @property
+    def position(self) -> int:
+        return self.members.index(self.rank)
+
     @contextmanager
     def attempt(self, peer: int | None = None) -> Iterator[None]:
         """`peer` says that the block only talks to that rank."""
@@ -89,7 +104,7 @@ class Ranks:
             yield
         except Exception as error:
             if self.error is None:
-                self.error = error if peer is None else _lost(peer, error)
+                self.error = error if peer is None else lost(peer, error)
 
     def start_send(self, tensor: torch.Tensor, peer: int) -> Any:
         import torch.distributed as dist
@@ -123,6 +138,43 @@ class Ranks:
                 self.receive(body, peer)
                 return pickle.loads(body.cpu().numpy().tobytes())
         return None
+
+    def gather(self, value: _Value) -> Iterator[_Value | None]:
+        """Yields each member's value to the first member, or None for one that is lost.
+
+        Every member must run it to its end.
+        """
+        first, *others = self.members
+        if self.rank != first:
+            self.send_object(value, first)
+            return
+        yield value
+        for peer in others:
+            yield self.receive_object(peer)
+
+    def scatter(self, values: Sequence[_Value] | None) -> _Value | None:
+        """This member's own of the first member's values; None if that has none, or is lost."""
+        first, *others = self.members
+        if self.rank != first:
+            received: _Value | None = self.receive_object(first)
+            return received
+        for position, peer in enumerate(others, 1):
+            self.send_object(values[position] if values else None, peer)
+        return values[0] if values else None
+
+    def combine(self, value: _Value, merge: Callable[[_Value, _Value], _Value]) -> _Value:
+        """All members' values merged into one, less those of the members that are lost."""
+        for members in sorted(self.sets, key=list):
+            parent, children = _tree_links(members, self.rank, _FAN_OUT)
+            for child in children:
+                if (theirs := self.receive_object(child)) is not None:
+                    value = merge(value, theirs)
+            if parent is not None:
+                self.send_object(value or None, parent)
+                value = self.receive_object(parent) or value
+            for child in children:
+                self.send_object(value or None, child)
+        return value
 
     def agree(self, more: bool = False) -> bool:
         """Raises if any rank has an error; else says whether any has `more` to do."""
@@ -159,7 +211,7 @@ class Ranks:
         return more
 
 
-def _lost(peer: int, cause: Exception) -> Error:
+def lost(peer: int, cause: Exception) -> Error:
     error = Error(f"lost contact with rank {peer}, which may have died: {cause}")
     error.__cause__ = cause
     return error

@@ -128,3 +128,21 @@ def translate(matcher: _core.Matcher, models: Models) -> None:
         warn([f"the installed transformers' rules for names could not be applied: {error!r}"])
         return
     matcher.try_translation(translation.renamed, translation.made, translation.failures)
+
+
+def revert(model: Any, views: dict[str, _core.View]) -> dict[str, _core.View]:
+    """Makes of a model's tensors those that `save_pretrained` would write."""
+    try:
+        from transformers.core_model_loading import revert_weight_conversion
+    except ImportError:
+        return views
+    unwrapped: Any = _Unwrapped(model)
+    stand_ins: dict[str, Any] = {name: StandIn(view) for name, view in views.items()}
+    try:
+        stored: dict[str, Any] = revert_weight_conversion(unwrapped, stand_ins)
+    except (AttributeError, TypeError) as error:
+        raise UnsupportedError(
+            f"the installed transformers' rules for saving a {built_class(model).__name__} cannot "
+            f"be applied to views ({error}); save its state_dict() with config_from instead"
+        ) from error
+    return {name: tensor.made for name, tensor in stored.items()}

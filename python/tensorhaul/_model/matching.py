@@ -57,7 +57,7 @@ def _unfilled_state(wish: Wish, saved: Mapping[str, Any], unexpected: Sequence[s
         if unread := [name for name in unexpected if name.startswith(f"{path}state.")]:
             warnings.append(
                 f"{who} has no tensors yet for its saved state, so these were not read: "
-                f"{listed(unread)}; give it the state from tensorhaul.load instead"
+                f"{listed(unread)}; tensorhaul.restore brings back a whole run"
             )
         elif not any(name.startswith(path) for name in saved) and not any(
             parameter.name.startswith(path) for parameter in wish.parameters
@@ -66,7 +66,7 @@ def _unfilled_state(wish: Wish, saved: Mapping[str, Any], unexpected: Sequence[s
     if differing := [name for name, value in values.items() if saved.get(name, value) != value]:
         warnings.append(
             f"only tensors are filled, so these keep values other than the saved ones: "
-            f"{listed(differing)}; read them with tensorhaul.load"
+            f"{listed(differing)}; tensorhaul.restore brings them back"
         )
     return warnings
 

@@ -22,6 +22,19 @@ class StandIn:
     def numel(self) -> int:
         return self.shape.numel()
 
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[dim]
+
+    def squeeze(self) -> StandIn:
+        ones = [dim for dim, size in enumerate(self.shape) if size == 1]
+        view = self.made
+        for dim in reversed(ones):
+            [view] = view.unstack(dim)
+        return StandIn(view)
+
+    def unbind(self, dim: int = 0) -> list[StandIn]:
+        return [StandIn(view) for view in self.made.unstack(dim)]
+
     def reshape(self, *shape: Any) -> StandIn:
         sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
         return StandIn(self.made.reshape(list(sizes)))
@@ -63,4 +76,5 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     torch.reshape: StandIn.reshape,
     torch.stack: _stack,
     torch.transpose: StandIn.transpose,
+    torch.unbind: StandIn.unbind,
 }

@@ -6,6 +6,7 @@ but for the tensors that `build_tree` was handed.
 
 from __future__ import annotations
 
+import contextlib
 import copyreg
 import functools
 import sys
@@ -122,6 +123,7 @@ class _Describer:
     def __init__(self, arrays_are_tensors: bool) -> None:
         self.tensors: list[tuple[str, Any]] = []
         self.path: list[Any] = []
+        self.globals: dict[str, Any] = {}
         self._arrays_are_tensors = arrays_are_tensors
         self._enclosing: list[int] = []
 
@@ -158,7 +160,9 @@ class _Describer:
         if isinstance(value, type) and value in _SINGLETONS:
             return self._composite(Opaque("builtins:type", (_SINGLETONS[value],)))
         if isinstance(value, type | types.FunctionType):
-            return _global(value, value.__qualname__)
+            node = _global(value, value.__qualname__)
+            self.globals[node.text] = value
+            return node
         saved = value if isinstance(value, Opaque) else _reduce(value)
         if isinstance(saved, str):
             return _global(value, saved)
@@ -215,6 +219,14 @@ def describe_tree(
     except TypeError as error:
         raise WrongTypeError(f"{'.'.join(map(str, describer.path))!r}: {error}") from error
     return described, describer.tensors
+
+
+def globals_in(value: Any) -> dict[str, Any]:
+    """The classes and functions that saving `value` would name, as far as it can be saved."""
+    describer = _Describer(arrays_are_tensors=False)
+    with contextlib.suppress(TypeError, RecursionError):
+        describer.describe(value)
+    return describer.globals
 
 
 def _global(value: Any, name: str) -> Node:

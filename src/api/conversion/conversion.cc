@@ -12,6 +12,7 @@
 #include "exec/locate.h"
 #include "formats/hf_folder/index.h"
 #include "formats/hf_folder/writer.h"
+#include "model/config_dtype.h"
 #include "model/experts.h"
 #include "model/tree_renaming.h"
 #include "plan/request.h"
@@ -28,28 +29,11 @@ void CheckDTypes(const ConvertOptions& options) {
     Fail(ErrorKind::kInvalidArgument, "", "weights dequantize to bf16, f16 or f32, not to {}",
          DTypeName(*options.dequantize_dtype));
   }
-  if (options.dtype && !IsFloating(*options.dtype)) {
-    Fail(ErrorKind::kInvalidArgument, "", "dtype casts the floating tensors, so it cannot be {}",
-         DTypeName(*options.dtype));
-  }
+  CheckCastsFloats(options.dtype);
   if (options.dtype && options.dequantize_dtype && options.dtype != options.dequantize_dtype) {
     Fail(ErrorKind::kInvalidArgument, "", "dtype is {} but dequantize is {}; give only one of them",
          DTypeName(*options.dtype), DTypeName(*options.dequantize_dtype));
   }
-}
-
-// transformers casts every weight to the config's dtype, also within the configs of sub-models.
-bool ReplaceDType(Json& config, DType dtype) {
-  bool found = false;
-  for (Json::Member& member : config.members()) {
-    if ((member.key == "dtype" || member.key == "torch_dtype") && member.value.AsString()) {
-      member.value = Json::String(DTypeName(dtype));
-      found = true;
-    } else if (member.key.ends_with("_config") && member.value.is_object()) {
-      ReplaceDType(member.value, dtype);
-    }
-  }
-  return found;
 }
 
 bool IsQuantized(const LogicalTensor& tensor) { return tensor.role == Role::kDequantized; }
@@ -243,10 +227,7 @@ void Conversion::AddConfig(OutputSpec& output, bool with_config) {
     quant::EraseFromModelConfig(output.config);
     const auto dtype =
         options_.dtype || !any_quantized ? options_.dtype : options_.dequantize_dtype;
-    if (dtype && IsWideFloat(*dtype) && !ReplaceDType(output.config, *dtype) &&
-        !output.config["model_type"].is_null()) {
-      output.config.Set("dtype", Json::String(DTypeName(*dtype)));
-    }
+    if (dtype) model::SetConfigDType(output.config, *dtype);
     return;
   }
   const bool borrowed = !options_.config_from.empty();

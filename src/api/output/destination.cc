@@ -5,6 +5,7 @@
 
 #include "api/output/replace_rules.h"
 #include "base/fail.h"
+#include "formats/dcp/reader.h"
 
 namespace tensorhaul::api {
 
@@ -44,7 +45,7 @@ void Destination::CheckReplaceable() const {
   if (is_folder()) {
     std::vector<std::string> entries = path_.List();
     std::erase(entries, "lost+found");
-    if (entries.empty()) return;
+    if (entries.empty() || replace_ == Replace::kDcpFiles) return;
     if (!HoldsCheckpoint(path_) &&
         (replace_ != Replace::kModel || std::ranges::count(entries, "config.json") == 0)) {
       Fail(
@@ -68,6 +69,11 @@ void Destination::Publish(io::Output& written, const std::function<void()>& also
     }
     if (also_check) also_check();
     if (!is_folder() || !path_.IsFolder()) return {};
+    if (replace_ == Replace::kDcpFiles) {
+      std::vector<std::string> names = path_.List();
+      std::erase_if(names, std::not_fn(formats::dcp::IsFileName));
+      return {names.begin(), names.end()};
+    }
     return OutdatedEntries(path_, written.Entries(), brings_config_, warnings);
   };
   written.Publish({replace_ != Replace::kNothing, check, poll});

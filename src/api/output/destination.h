@@ -16,6 +16,7 @@ class Destination {
     kNothing,     // Only an empty folder.
     kCheckpoint,  // A file, or a folder that holds a checkpoint.
     kModel,       // Also a folder that holds only a model's config so far.
+    kDcpFiles,    // Any folder, and of that only what torch's DCP writer would overwrite.
   };
 
   // Recovers what killed runs left there, then throws if what is there may not be replaced.

@@ -19,6 +19,7 @@ Layout OutputSpec::LayOutSideFiles() {
   for (const auto& [name, json] : edited_side_files) {
     layout.push_back(FileLayout::OfText(name, json.Dump(2) + "\n"));
   }
+  for (const auto& [name, text] : text_files) layout.push_back(FileLayout::OfText(name, text));
   size_t next_tensor = side_files.empty() ? 0 : exec::SpecsOf(tensors).size();
   for (const std::string& name : side_files) {
     const io::SourcePtr file = (side_folder / name).Open();
@@ -28,6 +29,13 @@ Layout OutputSpec::LayOutSideFiles() {
     layout.push_back({.name = name, .size = file->size(), .slots = {{next_tensor++, 0}}});
   }
   return layout;
+}
+
+void CheckCastsFloats(std::optional<DType> dtype) {
+  if (dtype && !IsFloating(*dtype)) {
+    Fail(ErrorKind::kInvalidArgument, "", "dtype casts the floating tensors, so it cannot be {}",
+         DTypeName(*dtype));
+  }
 }
 
 void WarnOfLostIndexMetadata(const OutputSpec& output, std::vector<std::string>& warnings) {

@@ -18,6 +18,7 @@ struct OutputSpec : formats::Contents {
   io::Location side_folder{};
   std::vector<std::string> side_files{};  // Relative to `side_folder`.
   std::map<std::string, Json> edited_side_files{};
+  std::map<std::string, std::string> text_files{};
 
   // Adds a tensor's values as `dtype`, and notes what it is tied to.
   void Add(views::LogicalTensor tensor, DType dtype, int64_t group);
@@ -26,6 +27,9 @@ struct OutputSpec : formats::Contents {
   // that the engine copies it.
   Layout LayOutSideFiles();
 };
+
+// Throws unless a `dtype` option, which casts the floating tensors, is absent or floating.
+void CheckCastsFloats(std::optional<DType> dtype);
 
 // For an output that has no index.
 void WarnOfLostIndexMetadata(const OutputSpec& output, std::vector<std::string>& warnings);

@@ -53,19 +53,12 @@ std::string Fingerprint(const WritePlan& plan) {
   return std::to_string(crc);
 }
 
-// The largest file that is left goes to the rank that has least.
 std::vector<size_t> OwnFiles(const Dims& sizes, const Team& team) {
-  std::vector<size_t> order(sizes.size());
-  std::iota(order.begin(), order.end(), 0);
-  std::ranges::stable_sort(order, std::greater(), [&](size_t file) { return sizes[file]; });
-  Dims bytes(team.size, 0);
+  const Dims owners = ChooseOwners(sizes, team.size);
   std::vector<size_t> own;
-  for (const size_t file : order) {
-    const auto least = std::ranges::min_element(bytes);
-    *least += sizes[file];
-    if (least - bytes.begin() == team.rank) own.push_back(file);
+  for (size_t file = 0; file < owners.size(); ++file) {
+    if (owners[file] == team.rank) own.push_back(file);
   }
-  std::ranges::sort(own);
   return own;
 }
 
@@ -89,19 +82,9 @@ class Rank {
       Fail(ErrorKind::kInvalidArgument, path,
            "the ranks would write different outputs; give each the same source and options");
     }
-    const io::Store& store = target_.path().store();
-    if (team_.rank == 0) {
-      output_ = store.Begin(path, target_.writer().kind);
-      output_->RequireSpace(plan.result.bytes);
-    }
+    if (team_.rank == 0) output_ = BeginOutput(target_, plan.result.bytes);
     const std::string token = Exchange(output_ ? output_->token() : "")[0];
-    if (!output_) output_ = store.Join(path, target_.writer().kind, token);
-    if (!output_) {
-      Fail(ErrorKind::kNotFound, token,
-           "rank {} cannot see this folder; the output must be on a file system that all ranks "
-           "share, under the same path",
-           team_.rank);
-    }
+    if (!output_) output_ = JoinOutput(target_.path(), target_.writer().kind, token, team_.rank);
   }
 
   // Returns this rank's receipt: a line that says so, and one for each warning.
@@ -166,6 +149,39 @@ WritePlan PlanOutput(const Destination& target, OutputSpec output) {
   plan.files = exec::FilePlan::Of(std::move(layout));
   plan.producers = std::move(output.tensors);
   return plan;
+}
+
+std::unique_ptr<io::Output> BeginOutput(const Destination& target, int64_t bytes) {
+  std::unique_ptr<io::Output> output =
+      target.path().store().Begin(target.path().key(), target.writer().kind);
+  output->RequireSpace(bytes);
+  return output;
+}
+
+std::unique_ptr<io::Output> JoinOutput(const io::Location& path, io::Output::Kind kind,
+                                       const std::string& token, int64_t rank) {
+  std::unique_ptr<io::Output> output = path.store().Join(path.key(), kind, token);
+  if (!output) {
+    Fail(ErrorKind::kNotFound, token,
+         "rank {} cannot see this folder; the output must be on a file system that all ranks "
+         "share, under the same path",
+         rank);
+  }
+  return output;
+}
+
+Dims ChooseOwners(const Dims& sizes, int64_t ranks) {
+  std::vector<size_t> order(sizes.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::stable_sort(order, std::greater(), [&](size_t file) { return sizes[file]; });
+  Dims bytes(ranks, 0);
+  Dims owners(sizes.size());
+  for (const size_t file : order) {
+    const auto least = std::ranges::min_element(bytes);
+    *least += sizes[file];
+    owners[file] = least - bytes.begin();
+  }
+  return owners;
 }
 
 WriteResult WriteOutput(const Destination& target, WritePlan plan, bool check_records,

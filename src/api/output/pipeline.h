@@ -28,6 +28,14 @@ WritePlan BeginPlan(const Destination& target, std::span<const TensorSpec> specs
 // The plan for the target's own format.
 WritePlan PlanOutput(const Destination& target, OutputSpec output);
 
+// The first rank begins the output, of about `bytes`, and each other joins it by its token.
+std::unique_ptr<io::Output> BeginOutput(const Destination& target, int64_t bytes);
+std::unique_ptr<io::Output> JoinOutput(const io::Location& path, io::Output::Kind kind,
+                                       const std::string& token, int64_t rank);
+
+// The rank that writes each file: the largest that is left goes to the rank that has least.
+Dims ChooseOwners(const Dims& sizes, int64_t ranks);
+
 // Each rank writes some of the files, and the first publishes them once all have. If it throws,
 // the target is still whole, old or new.
 WriteResult WriteOutput(const Destination& target, WritePlan plan, bool check_records,

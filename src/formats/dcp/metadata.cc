@@ -2,6 +2,7 @@
 
 #include "base/fail.h"
 #include "catalog/value_tree.h"
+#include "formats/dcp/metadata_writer.h"
 
 namespace tensorhaul::formats::dcp {
 namespace {
@@ -21,7 +22,11 @@ std::string ReadWhole(const io::Source& file) {
     Fail(ErrorKind::kUnsupported, file.name(), "has {} bytes; the limit for a pickle is {}",
          file.size(), pickle::kMaxBytes);
   }
-  return file.ReadString(0, file.size());
+  std::string contents = file.ReadString(0, file.size());
+  if (!PassesChecksum(contents)) {
+    Fail(ErrorKind::kCorrupt, file.name(), "fails its checksum: the file is damaged");
+  }
+  return contents;
 }
 
 std::optional<Box> ReadBox(const Node& chunk) {

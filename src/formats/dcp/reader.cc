@@ -38,12 +38,8 @@ class Assembler {
   void Add(const io::Source& file) {
     const Metadata& metadata = metadata_.emplace_back(file);
     budget_ += metadata.size();
-    const Node& own = metadata.own_metadata();
-    for (size_t i = 0; own.is_dict() && i < own.items.size(); i += 2) {
-      budget_ -= std::ssize(own.items[i + 1]->text);
-      if (budget_ >= 0)
-        catalog_.metadata.emplace(metadata.Name(*own.items[i]), own.items[i + 1]->text);
-    }
+    AddStrings(metadata, metadata.own_metadata(), catalog_.metadata);
+    AddStrings(metadata, metadata.key_types(), catalog_.key_types);
     const Node& entries = metadata.entries();
     for (size_t i = 0; i < entries.items.size(); i += 2) {
       const std::string name(metadata.Name(*entries.items[i]));
@@ -94,6 +90,14 @@ class Assembler {
   [[noreturn]] static void FailDisagreement(const Metadata& metadata, const std::string& name) {
     Fail(ErrorKind::kCorrupt, metadata.path(),
          "disagrees with an earlier rank on the kind, dtype or shape of {}", Quoted(name));
+  }
+
+  void AddStrings(const Metadata& metadata, const Node& dict,
+                  std::map<std::string, std::string>& strings) {
+    for (size_t i = 0; dict.is_dict() && i < dict.items.size(); i += 2) {
+      budget_ -= std::ssize(dict.items[i + 1]->text);
+      if (budget_ >= 0) strings.emplace(metadata.Name(*dict.items[i]), dict.items[i + 1]->text);
+    }
   }
 
   Item ItemAt(const Metadata& metadata, const std::string& name, const Dims& origin) {

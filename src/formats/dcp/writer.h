@@ -1,11 +1,37 @@
 #pragma once
 
+#include "formats/dcp/metadata_writer.h"
 #include "formats/torch/writer.h"
 
 namespace tensorhaul::formats::dcp {
 
-// A DCP folder of `tree`, flattened as torch's default planner does it. Each tensor is one chunk.
-// A new data file starts where one would grow past `max_file_size`.
+// Lays out one rank's data files. A new one starts where one would grow past `max_file_size`.
+class DataFiles {
+ public:
+  // `specs` and `index` must outlive this.
+  DataFiles(int64_t rank, int64_t max_file_size, std::span<const TensorSpec> specs,
+            const torch::SpecIndex& index)
+      : rank_(rank), max_file_size_(max_file_size), specs_(specs), index_(index) {}
+
+  // Adds a chunk, which is a tensor's name, or else a bytes item. Tied tensors share a place.
+  Place Add(const Value& item);
+  // Gives at least one file, and may be called once.
+  Layout Finish();
+
+ private:
+  Place Next() const { return {rank_, std::ssize(layout_), file_.size()}; }
+  void FinishFile();
+
+  int64_t rank_;
+  int64_t max_file_size_;
+  std::span<const TensorSpec> specs_;
+  const torch::SpecIndex& index_;
+  std::unordered_map<size_t, Place> written_;  // By spec.
+  zip::FileWriter file_;
+  Layout layout_;
+};
+
+// A DCP folder of `tree`, as one rank writes it. Each tensor is one chunk.
 Layout LayOutFolder(const Value& tree, std::span<const TensorSpec> specs,
                     const torch::SpecIndex& index,
                     const std::map<std::string, std::string>& metadata, int64_t max_file_size,

@@ -213,4 +213,8 @@ io::Location ResolveHubCache(const io::Location& folder) {
   return commits.size() == 1 ? snapshots / commits[0] : snapshots;
 }
 
+io::Location ModelFolderAt(const io::Location& path) {
+  return path.name() == "config.json" ? path.parent() : ResolveHubCache(path);
+}
+
 }  // namespace tensorhaul::formats::hf_folder

@@ -29,4 +29,7 @@ void AdoptFolder(const io::Location& file, Catalog& catalog);
 // The current snapshot if `folder` is a model's folder in the hub cache, else `folder`.
 io::Location ResolveHubCache(const io::Location& folder);
 
+// The model's folder that a user means by a folder, a hub cache's folder or a config.json.
+io::Location ModelFolderAt(const io::Location& path);
+
 }  // namespace tensorhaul::formats::hf_folder

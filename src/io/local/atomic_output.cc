@@ -11,6 +11,7 @@
 
 #include "base/fail.h"
 #include "base/text.h"
+#include "io/local/file_source.h"
 #include "io/local/folder.h"
 #include "io/local/folder_edits.h"
 #include "io/local/local_file.h"
@@ -56,6 +57,8 @@ fs::path Resolve(const fs::path& target) {
   return path;
 }
 
+std::string ReceiptName(int64_t rank) { return fmt::format("receipt-{}", rank); }
+
 }  // namespace
 
 bool IsWorkFolderName(std::string_view name) { return name.starts_with(work::kPrefix); }
@@ -76,7 +79,7 @@ AtomicOutput::AtomicOutput(const fs::path& target, Kind kind)
 
 AtomicOutput::~AtomicOutput() {
   try {
-    if (lock_.valid()) work::FinishOrRollBack(work_, target_, lock_);
+    if (lock_.valid() && process_ == getpid()) work::FinishOrRollBack(work_, target_, lock_);
   } catch (...) {  // NOLINT(bugprone-empty-catch)
     // The work folder stays, and the next run recovers it.
   }
@@ -96,11 +99,37 @@ void AtomicOutput::RequireSpace(int64_t bytes) const {
   }
 }
 
-std::unique_ptr<OutputFile> AtomicOutput::Create(std::string_view name) {
-  if (kind_ == Kind::kFile) return std::make_unique<LocalFile>(work_ / "new", shown_.string());
+std::unique_ptr<OutputFile> AtomicOutput::Open(std::string_view name, bool is_shared) {
+  if (kind_ == Kind::kFile) {
+    return std::make_unique<LocalFile>(work_ / "new", shown_.string(), is_shared);
+  }
   const fs::path path = work_ / "new" / name;
+  // Once its owner has discarded the work folder, a process that joined must not bring it back.
+  if (!IsPresent(work_)) FailSystem((shown_ / name).string(), "create", ENOENT);
   MakeFolder(path.parent_path());
-  return std::make_unique<LocalFile>(path, (shown_ / name).string());
+  return std::make_unique<LocalFile>(path, (shown_ / name).string(), is_shared);
+}
+
+std::unique_ptr<OutputFile> AtomicOutput::Create(std::string_view name) {
+  return Open(name, false);
+}
+std::unique_ptr<OutputFile> AtomicOutput::Share(std::string_view name) { return Open(name, true); }
+
+void AtomicOutput::LeaveReceipt(int64_t rank, std::string_view text) {
+  const fs::path draft = work_ / (ReceiptName(rank) + ".draft");
+  LocalFile file(draft, shown_.string());
+  file.WriteAt(0, AsBytes(text));
+  file.Finish();
+  Rename(draft, work_ / ReceiptName(rank));
+}
+
+std::optional<std::string> AtomicOutput::FindReceipt(int64_t rank) const {
+  // Opening the folder has an NFS client forget which names it knew to be absent.
+  const Descriptor folder = Descriptor::Open(work_.c_str(), O_RDONLY | O_DIRECTORY);
+  if (!folder.valid()) FailSystem(shown_.string(), "open its temporary folder", errno);
+  const fs::path path = work_ / ReceiptName(rank);
+  if (!IsPresent(path)) return std::nullopt;
+  return Extent::Whole(OpenFile(path)).Read();
 }
 
 std::vector<std::string> AtomicOutput::Entries() const { return ListFolder(work_ / "new"); }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <unistd.h>
+
 #include <filesystem>
 
 #include "io/local/syscalls.h"
@@ -23,6 +25,9 @@ class AtomicOutput final : public Output {
   std::string token() const override { return work_.string(); }
   void RequireSpace(int64_t bytes) const override;
   std::unique_ptr<OutputFile> Create(std::string_view name) override;
+  std::unique_ptr<OutputFile> Share(std::string_view name) override;
+  void LeaveReceipt(int64_t rank, std::string_view text) override;
+  std::optional<std::string> FindReceipt(int64_t rank) const override;
   std::vector<std::string> Entries() const override;
   void Publish(const ReplaceRules& rules) override;
 
@@ -30,6 +35,7 @@ class AtomicOutput final : public Output {
   static void Recover(const std::filesystem::path& target, Kind kind = Kind::kFolder);
 
  private:
+  std::unique_ptr<OutputFile> Open(std::string_view name, bool is_shared);
   void PublishFile(const ReplaceRules& rules);
   void PublishFolder(const ReplaceRules& rules);
 
@@ -38,6 +44,7 @@ class AtomicOutput final : public Output {
   Kind kind_;
   std::filesystem::path work_;
   Descriptor lock_;
+  pid_t process_ = getpid();  // A forked child must not discard its parent's work.
 };
 
 // Whether a folder's entry belongs to an AtomicOutput.

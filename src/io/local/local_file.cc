@@ -6,9 +6,9 @@
 
 namespace tensorhaul::io {
 
-LocalFile::LocalFile(const std::filesystem::path& path, std::string shown_name)
+LocalFile::LocalFile(const std::filesystem::path& path, std::string shown_name, bool is_shared)
     : name_(std::move(shown_name)),
-      file_(Descriptor::Open(path.c_str(), O_WRONLY | O_CREAT | O_EXCL)) {
+      file_(Descriptor::Open(path.c_str(), O_WRONLY | O_CREAT | (is_shared ? 0 : O_EXCL))) {
   if (!file_.valid()) FailSystem(name_, "create", errno);
 }
 

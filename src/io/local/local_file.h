@@ -13,8 +13,8 @@ namespace tensorhaul::io {
 
 class LocalFile final : public OutputFile {
  public:
-  // Creates `path`, which must not exist. Messages call it `shown_name`.
-  LocalFile(const std::filesystem::path& path, std::string shown_name);
+  // Creates `path`, which must not exist unless it `is_shared`. Messages call it `shown_name`.
+  LocalFile(const std::filesystem::path& path, std::string shown_name, bool is_shared = false);
 
   void Reserve(int64_t size) override;
   // Large writes start their way to the disk at once.

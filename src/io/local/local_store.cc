@@ -9,6 +9,7 @@
 
 #include "base/fail.h"
 #include "io/local/atomic_output.h"
+#include "io/local/coherence.h"
 #include "io/local/file_source.h"
 #include "io/local/folder.h"
 #include "io/local/work_folder.h"
@@ -157,6 +158,14 @@ class LocalStore final : public Store {
   std::unique_ptr<Output> Join(const std::string& key, Output::Kind kind,
                                const std::string& token) const override {
     return IsFolder(token) ? std::make_unique<AtomicOutput>(key, kind, token) : nullptr;
+  }
+
+  bool AllowsSharedFiles(const std::string& key) const override { return IsCoherent(key); }
+
+  // A link is removed, and not what it leads to.
+  void RemoveFolder(const std::string& key) const override {
+    const fs::path path = fs::absolute(key);
+    work::RemoveFolder(RealKey(path.parent_path()) / path.filename());
   }
 
  private:

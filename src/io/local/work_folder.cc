@@ -341,6 +341,16 @@ void FinishOrRollBack(const fs::path& work, const fs::path& target, Descriptor& 
   Discard(work, lock);
 }
 
+void RemoveFolder(const fs::path& target) {
+  Descriptor lock;
+  const fs::path work = Create(target, target.string(), lock);
+  const int error = TryRename(target, work / "removed");
+  // Its files go only once it cannot come back after a crash.
+  if (error == 0) SyncFolder(target.parent_path());
+  Discard(work, lock);
+  if (error != 0) FailSystem(target.string(), "remove", error);
+}
+
 void Recover(const fs::path& target) {
   RecoverIn(target.parent_path(), target);
   RecoverIn(target, target);

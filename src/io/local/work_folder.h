@@ -14,6 +14,8 @@
 //   replaced  the entries of `old` or `new` that may go; any other belongs in the target
 //   outdated  for a folder that is refilled in place: the entries to remove first
 //   filling   what `outdated` is renamed to once they are gone
+//   receipt-N what rank N says of the files that it has finished
+//   removed   a folder that is being deleted
 // Every `target` here is absolute, and leads through no symbolic link.
 namespace tensorhaul::io::work {
 
@@ -31,6 +33,9 @@ void ReplaceFolder(std::filesystem::path& work, const std::filesystem::path& tar
 // folder named TARGET.recovered-XXXXXXXX. If it throws, it may be called again.
 void FinishOrRollBack(const std::filesystem::path& work, const std::filesystem::path& target,
                       Descriptor& lock);
+
+// Moves the target into a work folder, and discards that.
+void RemoveFolder(const std::filesystem::path& target);
 
 // Finishes or rolls back the target's dead runs, and removes unpublished ones of its dead
 // neighbours.

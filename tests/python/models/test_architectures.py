@@ -9,7 +9,7 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import tensorhaul
-from support import assert_same_bits, assert_same_tensors, write_folder
+from support import assert_same_bits, assert_same_tensors, read_folder, write_folder
 from support.architectures import classes, everything, on_meta, scrambled, table, tiny_config
 from support.quantized import block_fp8, fp8_config
 
@@ -55,6 +55,8 @@ def assert_loads(kind, folder):
     for target, device in (kind(copy.deepcopy(config)), None), (on_meta(kind, config), "cpu"):
         assert tensorhaul.load_into(target, folder, device=device) == ([], [])
         assert_same_tensors(everything(target), everything(model))
+    tensorhaul.save(model, folder / "ours", dtype="float32")
+    assert_same_tensors(read_folder(folder / "ours"), load_file(folder / "model.safetensors"))
     return model
 
 

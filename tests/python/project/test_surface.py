@@ -18,11 +18,11 @@ from support import ROOT
 
 SAMPLE = ROOT / "samples/tiny-fp8"
 NAMES = {
-    "": """AmbiguousError Checkpoint ConvertResult CorruptError Error ExistsError
-        InvalidArgumentError LazyTensor LoadResult NoSuchTensorError NotFoundError Opaque Replicate
-        Shard Sharding StorageError StridedShard UnsupportedError convert load load_into open save
-        """,
-    ".dcp": """BroadcastingTorchSaveReader DynamicMetaLoadPlanner FileSystemReader
+    "": """AmbiguousError Checkpoint CheckpointManager ConvertResult CorruptError Error ExistsError
+        InvalidArgumentError LazyTensor LoadResult NoSuchTensorError NotFoundError Opaque PerRank
+        Replicate Shard Sharding StorageError StridedShard UnsupportedError convert load load_into
+        open restore save save_async""",
+    ".dcp": """BroadcastingTorchSaveReader DynamicMetaLoadPlanner FileSystemReader FileSystemWriter
         HuggingFaceStorageReader QuantizedHuggingFaceStorageReader dcp_to_torch_save
         torch_save_to_dcp""",
     ".ptq_io": """ActivationReader ActivationWriter load_ptq_inps load_ptq_kwargs record_inputs
@@ -70,6 +70,7 @@ def test_the_positional_parameters():
     [
         "BroadcastingTorchSaveReader",
         "FileSystemReader",
+        "FileSystemWriter",
         "HuggingFaceStorageReader",
         "QuantizedHuggingFaceStorageReader",
         "dcp_to_torch_save",

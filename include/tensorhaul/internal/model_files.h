@@ -1,0 +1,28 @@
+#pragma once
+
+#include <map>
+#include <span>
+#include <string>
+#include <utility>
+
+#include "tensorhaul/save.h"
+
+// Only for the Python extension: neither installed nor stable.
+namespace tensorhaul::internal {
+
+// What a model says that its Hugging Face folder holds besides the weights.
+struct ModelFiles {
+  // By name, such as "config.json". The files of `config_from` take their places.
+  std::map<std::string, std::string> texts{};
+  std::string stem = "model";  // Of the weight files.
+};
+
+// Whether an output of this name and format is a Hugging Face folder.
+bool IsModelFolder(const std::filesystem::path& destination, Format format);
+
+// Save, for a model that has such files.
+WriteResult SaveModel(const Value& tree, std::span<const std::pair<std::string, View>> views,
+                      const std::filesystem::path& destination, const SaveOptions& options,
+                      const ModelFiles& model);
+
+}  // namespace tensorhaul::internal

@@ -1,0 +1,118 @@
+"""The numbered checkpoints of a training run."""
+
+from __future__ import annotations
+
+import operator
+import os
+import sys
+from concurrent.futures import Future
+from typing import Any
+
+from .. import _core
+from .._dist.communicator import Ranks
+from .._errors import CorruptError, InvalidArgumentError, NotFoundError, UnsupportedError, warn
+from .._run.in_flight import process
+from .._run.request import Request
+from .arguments import Path, checked_path
+from .restore import restore
+from .save import start_save
+
+# A changed byte can also make a file look like one of a kind that is not supported.
+_DAMAGE = (CorruptError, NotFoundError, UnsupportedError)
+
+
+class CheckpointManager:
+    """Saves steps as DCP folders named "step-N", and keeps the newest `keep`, or with None all.
+
+    All ranks of `group` must make the same calls. That is by default the world, once
+    torch.distributed is initialized.
+    """
+
+    def __init__(
+        self, folder: Path, keep: int | None = 3, *, group: Any = None, threads: int | None = None
+    ) -> None:
+        if keep is not None and (type(keep) is not int or keep < 1):
+            raise InvalidArgumentError(f"keep must be at least 1, or None for all, not {keep!r}")
+        self._folder = os.path.join(os.getcwd(), checked_path(folder, "the folder"))
+        self._keep = keep
+        self._group = group
+        self._threads = threads
+        self._damaged: set[int] = set()
+
+    def _chosen_group(self) -> Any:
+        dist = sys.modules.get("torch.distributed")
+        if (
+            self._group is None
+            and dist is not None
+            and dist.is_available()
+            and dist.is_initialized()
+        ):
+            return dist.group.WORLD
+        return self._group
+
+    def save(self, step: int, state: Any) -> Future[None]:
+        """As `save_async`. Old steps are removed once this one is committed."""
+        try:
+            number = operator.index(step)
+        except TypeError:
+            number = -1
+        if not 0 <= number <= sys.maxsize:
+            raise InvalidArgumentError(f"the step must be a whole number from 0 on, not {step!r}")
+        path = os.fspath(_core.step_path(self._folder, number))
+        request = Request(state, path, threads=self._threads)
+        return start_save(request, "dcp", self._chosen_group(), lambda: self._tidy(number))
+
+    def _tidy(self, committed: int) -> list[str]:
+        self._damaged.discard(committed)
+        if self._keep is not None:
+            _core.remove_old_steps(self._folder, committed, self._keep, list(self._damaged))
+        newest = next(
+            s.number for s in _core.list_steps(self._folder) if s.number not in self._damaged
+        )
+        if newest <= committed:
+            return []
+        return [
+            f"{self._folder} also holds step {newest}, which restore will take in place of step "
+            f"{committed}; if that is of an abandoned run, remove it"
+        ]
+
+    def wait(self) -> None:
+        """Returns once the last save is committed, or raises its failure."""
+        if error := process.unheard_failure():
+            raise error
+
+    def restore(self, state: Any, *, strict_ranks: bool = True) -> int | None:
+        """Restores the newest step that is whole, and returns its number; None if there is no step.
+
+        It warns of each damaged step that it passes over. If all are damaged, that is an error.
+        """
+        process.wait()
+        group = self._chosen_group()
+        ranks = Ranks() if group is None else Ranks.of_group(group)
+        steps: list[int] = []
+        with ranks.attempt():
+            if ranks.position == 0:
+                steps = [step.number for step in _core.list_steps(self._folder)]
+        steps = ranks.combine(steps, operator.add)
+        ranks.agree()
+        failures: list[Exception] = []
+        for step in steps:
+            path = _core.step_path(self._folder, step)
+            try:
+                restore(state, path, group=group, strict_ranks=strict_ranks, threads=self._threads)
+            except Warning:
+                raise
+            except Exception as error:
+                if ranks.agree(more=not isinstance(error, _DAMAGE)):
+                    raise
+                failures.append(error)
+                continue
+            self._damaged.update(steps[: len(failures)])
+            warn(
+                f"step {passed} cannot be restored, so the run resumes from step {step}: {error}"
+                for passed, error in zip(steps, failures, strict=False)
+            )
+            return step
+        if failures:
+            raise failures[0]
+        return None

@@ -1,0 +1,171 @@
+"""Carries a save's messages between the ranks, and leaves its writing to the background."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from .. import _core
+from .._arrays.held import HeldArrays
+from .._errors import Error, warn
+from .in_flight import SaveFuture, process
+from .request import Request
+from .snapshot import Members, Snapshot, merged_members
+from .survey import Survey
+
+# More would take cores from the training, and a disk rarely needs them.
+_BACKGROUND_THREADS = 2
+
+
+def _no_exchange(*parcels: Any) -> NoReturn:
+    raise AssertionError("a rank that is alone has nobody to send to")
+
+
+class Saving:
+    """One rank's part in one save."""
+
+    def __init__(self, request: Request, survey: Survey, group: Any) -> None:
+        self.warnings: list[str] = []
+        self._request = request
+        self._survey = survey
+        self._ranks = survey.ranks(group, to_save=True)
+        is_pickled = request.format is _core.Format.TORCH and self._ranks.size == 1
+        self._is_collective = survey.is_collective(group) and not is_pickled
+        self._exchange: Callable[..., None] = _no_exchange
+        # After a failure the ranks may be out of step, or one may be lost.
+        self._hang_up: Callable[[], None] = lambda: None
+        self._held = HeldArrays()
+        self._save: _core.RankSave | None = None
+
+    def start(
+        self, copies: bool, after_commit: Callable[[], list[str]] | None = None
+    ) -> tuple[SaveFuture, _core.Background]:
+        """Returns once the writing has begun: with `copies`, from a copy of the state.
+
+        The first rank calls `after_commit` before the others hear of the commit. It
+        returns warnings.
+        """
+        self._connect()
+        ranks, request = self._ranks, self._request
+        threads = request.threads or (_BACKGROUND_THREADS if copies else None)
+        try:
+            given = self._describe()
+            if request.format is _core.Format.DCP or self._is_collective:
+                self._plan(given)
+            ranks.agree()
+            with ranks.attempt():
+                if copies:
+                    used = self._save.held_in_use() if self._save else range(len(self._held.all))
+                    process.staging.copy([self._held.all[i] for i in used], request.threads)
+            if self._save is not None:
+                task = self._save.start(self._exchange, threads, cancelled=ranks.error is not None)
+            else:
+                ranks.agree()
+                assert given is not None
+                task = given.start(threads)
+        except BaseException:
+            self._close()
+            self._hang_up()
+            raise
+        future = SaveFuture(request.path, ranks.size > 1)
+        process.start(future, lambda: self._conclude(task, copies, after_commit))
+        return future, task
+
+    def _connect(self) -> None:
+        training = self._ranks
+        training.error = process.unheard_failure(training.size > 1) or training.error
+        if training.size == 1:
+            training.agree()
+            return
+        from .._dist.channel import Channel
+
+        self._ranks = channel = Channel(training)
+        self._exchange, self._hang_up = channel.exchange, channel.close
+
+    def _close(self) -> None:
+        if self._save is not None:
+            self._save.close()
+        self._held = HeldArrays()
+
+    def _describe(self) -> _core.SaveInput | None:
+        ranks = self._ranks
+        snapshot = None
+        members: Members = {}
+        with ranks.attempt():
+            snapshot = Snapshot(self._request.state, self._survey, ranks.position, ranks.size)
+            members = snapshot.members
+        members = ranks.combine(members, merged_members)
+        if snapshot is not None:
+            with ranks.attempt():
+                snapshot.list_members(members)
+                given, self._held = self._request.prepare(
+                    snapshot.tree,
+                    self._survey,
+                    snapshot.copies,
+                    is_collective=self._is_collective,
+                    writes_files=ranks.position == 0,
+                )
+                return given
+        return None
+
+    def _plan(self, given: _core.SaveInput | None) -> None:
+        """A rank that has failed sends None, and so does each that hears it."""
+        ranks = self._ranks
+
+        def step(work: Callable[..., Any], *messages: Any) -> Any:
+            if self._save is not None and ranks.error is None and None not in messages:
+                with ranks.attempt():
+                    return work(self._save, *messages)
+            return None
+
+        if given is not None:
+            with ranks.attempt():
+                self._save = _core.RankSave(
+                    given, ranks.position, ranks.size, self._request.threads
+                )
+        steps = _core.RankSave
+        has_all = ranks.position == 0
+        for manifest in ranks.gather(step(steps.manifest)):
+            has_all = has_all and manifest is not None
+            if has_all:
+                step(steps.add_manifest, manifest)
+        question = ranks.scatter(step(steps.questions) if has_all else None)
+        answers = list(ranks.gather(step(steps.answer, question)))
+        order = ranks.scatter(step(steps.orders, answers) if answers and all(answers) else None)
+        step(steps.accept, order)
+
+    def _conclude(
+        self, task: _core.Background, copies: bool, after_commit: Callable[[], list[str]] | None
+    ) -> None:
+        """Runs on a thread. The commit does not wait for it; it tells all ranks how that went."""
+        ranks = self._ranks
+        is_first = ranks.position == 0
+        warnings: list[str] = []
+        if not is_first:
+            with ranks.attempt():
+                task.wait()
+        have_written = list(ranks.gather(ranks.error is None))
+        if is_first and all(have_written):
+            with ranks.attempt():
+                warnings = task.wait().warnings
+        elif is_first:
+            task.cancel()
+            # The cause is with the rank that failed.
+            with contextlib.suppress(Exception):
+                task.wait()
+        self._close()
+        if after_commit is not None and is_first and all(have_written) and ranks.error is None:
+            try:
+                warnings += after_commit()
+            except Error as error:
+                warnings.append(f"{self._request.path} is saved, but: {error}")
+        warnings = ranks.scatter([warnings] * ranks.size) or []
+        try:
+            ranks.agree()
+        except Exception:
+            self._hang_up()
+            raise
+        self.warnings = warnings
+        if copies:
+            warn(warnings)

@@ -1,0 +1,155 @@
+#include "api/output/save_plan.h"
+
+#include <algorithm>
+
+#include "api/conversion/exported_model.h"
+#include "api/output/replace_rules.h"
+#include "api/view.h"
+#include "base/dtypes.h"
+#include "base/fail.h"
+#include "catalog/value_tree.h"
+#include "exec/locate.h"
+#include "formats/hf_folder/index.h"
+#include "formats/hf_folder/reader.h"
+#include "formats/hf_folder/writer.h"
+#include "model/config_dtype.h"
+#include "quant/companions.h"
+#include "quant/config.h"
+
+namespace tensorhaul::api {
+namespace {
+
+using Placed = GivenTensors::Placed;
+using views::LogicalTensor;
+
+// Not every narrow matrix holds codes, but one with a scale beside it does.
+const Placed* FindScale(std::span<const Placed> tensors) {
+  const auto holds_codes = [](const Placed& one) {
+    return one.tensor.shape.size() > 1 && CanHoldCodes(one.tensor.dtype);
+  };
+  if (std::ranges::none_of(tensors, holds_codes)) return nullptr;
+  const auto scale = std::ranges::find_if(tensors, [](const Placed& one) {
+    const std::string& name = one.tensor.name;
+    return one.tensor.is_stored_form() || quant::IsLikeScale(name.substr(name.rfind('.') + 1));
+  });
+  return scale == tensors.end() ? nullptr : &*scale;
+}
+
+// Returns the folder that the config was borrowed from, if it was.
+io::Location AddModelFiles(const Destination& target, const SaveOptions& options,
+                           const internal::ModelFiles& model, bool is_quantized,
+                           OutputSpec& output) {
+  output.stem = model.stem;
+  output.text_files = model.texts;
+  if (const auto own = output.text_files.extract("config.json")) {
+    output.config = Json::Parse(own.mapped(), "the model's config");
+  }
+  io::Location base;
+  if (!options.config_from.empty()) {
+    base = formats::hf_folder::ModelFolderAt(io::Locate(options.config_from));
+    output.config = formats::hf_folder::ReadJsonFile(base / "config.json");
+    output.config.Erase("transformers_weights");
+    output.side_folder = base;
+    output.side_files = formats::hf_folder::ListSideFiles(base).copied;
+    if (!is_quantized) std::erase_if(output.side_files, quant::IsConfigFileName);
+    for (const std::string& name : output.side_files) output.text_files.erase(name);
+  } else if (output.config.is_null() && options.dtype) {
+    if (Json kept = ConfigInFolder(target.path()); !kept["model_type"].is_null()) {
+      output.config = std::move(kept);
+    }
+  }
+  if (!is_quantized) quant::EraseFromModelConfig(output.config);
+  if (options.dtype) model::SetConfigDType(output.config, *options.dtype);
+  return base;
+}
+
+}  // namespace
+
+void GivenTensors::Add(const std::string& name, LogicalTensor tensor) {
+  if (!tensors_.emplace(name, std::move(tensor)).second) {
+    Fail(ErrorKind::kInvalidArgument, path_, "two tensors would be named {}", Quoted(name));
+  }
+}
+
+void GivenTensors::Add(std::span<const std::pair<std::string, View>> views, const JobOptions& job) {
+  exec::ChunkFinder chunks;
+  for (const auto& [name, view] : views) {
+    const LogicalTensor& tensor = view.state().tensor;
+    Add(name, tensor);
+    for (const StoredPtr& stored : tensor.stored) {
+      if (std::ranges::none_of(stored->chunks, &Chunk::is_unlocated)) continue;
+      chunks.Add(tensor);
+      break;
+    }
+    verifies_ = verifies_ || view.state().source->options.verify;
+  }
+  chunks.Locate(job);
+}
+
+std::vector<Placed> GivenTensors::Place(Value& tree, Format format,
+                                        const SaveOptions& options) const {
+  CheckCastsFloats(options.dtype);
+  UniqueNames names;
+  std::vector<std::string> unused;
+  std::vector<Placed> placed;
+  VisitTensors(tree, "", [&](Value& leaf, const std::string& dotted) {
+    const auto found = tensors_.find(leaf.text);
+    if (found == tensors_.end()) {
+      Fail(ErrorKind::kInvalidArgument, path_, "the tree names tensor {}, which is not given",
+           Quoted(leaf.text));
+    }
+    const DType own = found->second.dtype;
+    placed.push_back({found->second, IsWideFloat(own) ? options.dtype.value_or(own) : own});
+    // Only a torch.save file keeps apart two paths that are spelled alike.
+    leaf.text = format == Format::kTorch ? names.Claim(dotted, path_, unused) : dotted;
+    placed.back().tensor.name = leaf.text;
+  });
+  if (const Placed* scale = options.dtype ? FindScale(placed) : nullptr) {
+    Fail(ErrorKind::kInvalidArgument, path_,
+         "dtype would change the scales of a quantized model, such as {}; save it as it is, and "
+         "convert that",
+         Quoted(scale->tensor.name));
+  }
+  if (format != Format::kSafetensors) return placed;
+  if (const auto plain = PathsOfPlainValues(tree); !plain.empty()) {
+    Fail(ErrorKind::kInvalidArgument, path_,
+         "safetensors holds only tensors, so not {}; save to a .pt file instead, or as \"dcp\"",
+         QuotedList(plain));
+  }
+  return placed;
+}
+
+WritePlan PlanSave(const Destination& target, Value tree, std::vector<Placed> tensors,
+                   const SaveOptions& options, const internal::ModelFiles& model) {
+  const std::string& path = target.path().key();
+  const bool is_safetensors = target.format() == Format::kSafetensors;
+  OutputSpec output;
+  output.metadata = options.metadata;
+  output.tree = std::move(tree);
+  output.max_shard_size = options.max_shard_size;
+  io::Location base;
+  if (is_safetensors && target.is_folder()) {
+    // FSDP gives the other ranks an empty state dict, which would replace rank 0's model.
+    if (tensors.empty()) {
+      Fail(ErrorKind::kInvalidArgument, path, "there are no tensors, so the model would be empty");
+    }
+    const bool is_quantized = std::ranges::any_of(tensors, [](const Placed& one) {
+      return formats::hf_folder::MayBeQuantized(one.tensor.name, one.dtype, one.tensor.shape);
+    });
+    base = AddModelFiles(target, options, model, is_quantized, output);
+  }
+  std::vector<LogicalTensor> listed;
+  for (auto& [tensor, dtype] : tensors) {
+    listed.push_back({.name = tensor.name, .shape = tensor.declared_shape(), .role = tensor.role});
+    output.parameters += ElementCount(tensor.declared_shape());
+    output.Add(std::move(tensor), dtype, std::ssize(output.tensors));
+  }
+  std::vector<std::string> warnings;
+  if (is_safetensors)
+    ExportedModel(target, output.config, base, output.stem).Check(listed, {}, warnings);
+  WritePlan plan = PlanOutput(target, std::move(output));
+  plan.result.warnings.insert(plan.result.warnings.begin(), warnings.begin(), warnings.end());
+  return plan;
+}
+
+}  // namespace tensorhaul::api

@@ -1,0 +1,65 @@
+#include "tensorhaul/internal/runs.h"
+
+#include <algorithm>
+#include <charconv>
+
+#include "api/checkpoint_state.h"
+#include "base/fail.h"
+
+namespace tensorhaul::internal {
+namespace {
+
+constexpr std::string_view kStepPrefix = "step-";
+
+std::string StepName(int64_t number) { return fmt::format("{}{}", kStepPrefix, number); }
+
+}  // namespace
+
+Checkpoint OpenToRestore(const std::filesystem::path& path, const JobOptions& job) {
+  api::OpenedCheckpoint source = api::OpenedCheckpoint::Open(io::Locate(path), {}, job);
+  source.checks_begun = true;
+  return api::CheckpointOf(std::move(source), /*dequantize=*/false);
+}
+
+const std::map<std::string, std::string>& KeyTypesOf(const Checkpoint& checkpoint) {
+  return checkpoint.state().source->catalog.key_types;
+}
+
+std::filesystem::path StepPath(const std::filesystem::path& folder, int64_t number) {
+  return folder / StepName(number);
+}
+
+std::vector<Step> ListSteps(const std::filesystem::path& folder) {
+  std::vector<std::string> names;
+  // A folder that cannot be read must not pass for that of a new run.
+  try {
+    names = io::Locate(folder).List();
+  } catch (const Error& error) {
+    if (error.system_error() != ENOENT || io::Locate(folder).Exists()) throw;
+  }
+  std::vector<Step> steps;
+  for (const std::string& name : names) {
+    int64_t number = -1;
+    if (name.starts_with(kStepPrefix)) {
+      std::from_chars(name.data() + kStepPrefix.size(), name.data() + name.size(), number);
+    }
+    if (number >= 0 && name == StepName(number)) steps.push_back({number, folder / name});
+  }
+  std::ranges::sort(steps, std::greater(), &Step::number);
+  return steps;
+}
+
+void RemoveOldSteps(const std::filesystem::path& folder, int64_t committed, int64_t keep,
+                    const Dims& damaged) {
+  for (const auto& [number, path] : ListSteps(folder)) {
+    const io::Location step = io::Locate(path);
+    if (number > committed || !step.IsFolder()) continue;
+    if (keep == 0) {
+      step.store().RemoveFolder(step.key());
+    } else if ((step / ".metadata").IsFile() && std::ranges::count(damaged, number) == 0) {
+      --keep;
+    }
+  }
+}
+
+}  // namespace tensorhaul::internal
