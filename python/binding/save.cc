@@ -47,15 +47,16 @@ class Background {
   ~Background() {
     Cancel();
     const nb::gil_scoped_release released;
-    result_.wait();
+    if (result_.valid()) result_.wait();
   }
 
   void Cancel() { cancelled_ = true; }
-  WriteResult Wait() const { return result_.get(); }
+  // Only the first call gives the result, or throws.
+  WriteResult Wait() { return result_.valid() ? result_.get() : WriteResult(); }
 
  private:
   std::atomic<bool> cancelled_;
-  std::shared_future<WriteResult> result_;
+  std::future<WriteResult> result_;
 };
 
 WriteResult SaveAlone(const Input& input, const JobOptions& job) {

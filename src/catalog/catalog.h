@@ -112,6 +112,9 @@ struct StoredTensor {
   bool is_damaged = false;
   // What only `verify` reads: other ranks' copies, and the parts of an unreadable tensor.
   std::vector<Chunk> spare_chunks{};
+  // It is being saved from a process's memory. Its chunks may then be one rank's only, and may be
+  // moved before they are read, so a view must refer to them and never copy them.
+  bool is_held = false;
 
   // A row-major tensor in one piece.
   static StoredTensor Dense(std::string name, DType dtype, Dims shape, io::SourcePtr source,

@@ -92,7 +92,8 @@ void Split(LogicalTensor& tensor, size_t dim, int64_t inner) {
 
 // Whether it shows all of one stored tensor that lies in one row-major piece.
 bool IsDense(const LogicalTensor& tensor) {
-  if (tensor.parts.size() != 1 || tensor.stored.size() != 1) return false;
+  if (tensor.parts.size() != 1 || tensor.stored.size() != 1 || tensor.stored[0]->is_held)
+    return false;
   const Part& part = tensor.parts[0];
   return !part.leaf.quantized && part.leaf.shape() == tensor.shape &&
          std::ranges::is_sorted(part.leaf_axes) && part.leaf.stored->chunks.size() == 1 &&

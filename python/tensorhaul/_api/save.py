@@ -48,15 +48,12 @@ def _save_alone(request: Request, survey: Survey) -> list[str]:
 
 
 def _save_together(request: Request, survey: Survey, group: Any) -> list[str]:
-    with process.starting:
-        saving = Saving(request, survey, group)
-        future, task = saving.start(copies=False)
+    saving = Saving(request, survey, group)
     try:
-        future.result()
+        saving.start(copies=False).result()
     except BaseException:
-        # After Ctrl-C the tensors may change, so nothing more may count as written.
-        task.cancel()
-        future.is_heard = True
+        # After Ctrl-C the tensors may change while they are written.
+        saving.abandon()
         raise
     return saving.warnings
 
@@ -70,8 +67,7 @@ def start_save(
     # The working directory may change while it runs.
     request.path = os.path.join(os.getcwd(), request.path)
     survey = _surveyed(request, format, group, in_background=True)
-    with process.starting:
-        return Saving(request, survey, group).start(copies=True, after_commit=after_commit)[0]
+    return Saving(request, survey, group).start(copies=True, after_commit=after_commit)
 
 
 def _path_of(path: Path) -> str:

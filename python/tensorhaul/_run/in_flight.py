@@ -43,10 +43,15 @@ class _Process:
         self.last: SaveFuture | None = None
         self.work: Callable[[], None] | None = None
 
-    def start(self, future: SaveFuture, work: Callable[[], None]) -> None:
+    def start(
+        self, future: SaveFuture, work: Callable[[], None], cancel: Callable[[], None]
+    ) -> None:
         """Runs `work` on a thread, which a normal exit waits for."""
+        once = threading.Lock()
 
         def run() -> None:
+            if not once.acquire(blocking=False):
+                return
             failure = None
             try:
                 work()
@@ -58,9 +63,15 @@ class _Process:
             else:
                 future.set_exception(failure)
 
-        self.work = work
-        threading.Thread(target=run, name="tensorhaul-save", daemon=False).start()
-        self.last = future
+        try:
+            self.last, self.work = future, work
+            threading.Thread(target=run, name="tensorhaul-save", daemon=False).start()
+        except BaseException:
+            # The thread may not have started, and the other ranks wait for its messages.
+            future.is_heard = True
+            cancel()
+            run()
+            raise
 
     def wait(self) -> None:
         if self.last is not None and not self.last.done():

@@ -37,40 +37,51 @@ class Saving:
         self._hang_up: Callable[[], None] = lambda: None
         self._held = HeldArrays()
         self._save: _core.RankSave | None = None
+        self._task: _core.Background | None = None
+        self._future: SaveFuture | None = None
 
     def start(
         self, copies: bool, after_commit: Callable[[], list[str]] | None = None
-    ) -> tuple[SaveFuture, _core.Background]:
+    ) -> SaveFuture:
         """Returns once the writing has begun: with `copies`, from a copy of the state.
 
-        The first rank calls `after_commit` before the others hear of the commit. It
-        returns warnings.
+        The first rank calls `after_commit`, which returns warnings, before the others hear of the
+        commit.
         """
-        self._connect()
+        with process.starting:
+            self._connect()
+            future = self._future = SaveFuture(self._request.path, self._ranks.size > 1)
+            try:
+                task = self._task = self._begin(copies)
+            except BaseException:
+                self._close()
+                self._hang_up()
+                raise
+            process.start(future, lambda: self._conclude(task, copies, after_commit), task.cancel)
+        return future
+
+    def abandon(self) -> None:
+        """Nothing more counts as written, and the caller needs no word of the failure."""
+        if self._task is not None and self._future is not None:
+            self._task.cancel()
+            self._future.is_heard = True
+
+    def _begin(self, copies: bool) -> _core.Background:
         ranks, request = self._ranks, self._request
         threads = request.threads or (_BACKGROUND_THREADS if copies else None)
-        try:
-            given = self._describe()
-            if request.format is _core.Format.DCP or self._is_collective:
-                self._plan(given)
-            ranks.agree()
-            with ranks.attempt():
-                if copies:
-                    used = self._save.held_in_use() if self._save else range(len(self._held.all))
-                    process.staging.copy([self._held.all[i] for i in used], request.threads)
-            if self._save is not None:
-                task = self._save.start(self._exchange, threads, cancelled=ranks.error is not None)
-            else:
-                ranks.agree()
-                assert given is not None
-                task = given.start(threads)
-        except BaseException:
-            self._close()
-            self._hang_up()
-            raise
-        future = SaveFuture(request.path, ranks.size > 1)
-        process.start(future, lambda: self._conclude(task, copies, after_commit))
-        return future, task
+        given = self._describe()
+        if request.format is _core.Format.DCP or self._is_collective:
+            self._plan(given)
+        ranks.agree()
+        if self._save is None:
+            assert given is not None
+            process.staging.copy(self._held.all, request.threads)
+            return given.start(threads)
+        with ranks.attempt():
+            if copies:
+                used = [self._held.all[position] for position in self._save.held_in_use()]
+                process.staging.copy(used, request.threads)
+        return self._save.start(self._exchange, threads, cancelled=ranks.error is not None)
 
     def _connect(self) -> None:
         training = self._ranks
@@ -84,6 +95,11 @@ class Saving:
         self._exchange, self._hang_up = channel.exchange, channel.close
 
     def _close(self) -> None:
+        if self._task is not None:
+            self._task.cancel()
+            # A failure has been reported by now, or is with the rank that caused the cancelling.
+            with contextlib.suppress(Exception):
+                self._task.wait()
         if self._save is not None:
             self._save.close()
         self._held = HeldArrays()
@@ -149,11 +165,6 @@ class Saving:
         if is_first and all(have_written):
             with ranks.attempt():
                 warnings = task.wait().warnings
-        elif is_first:
-            task.cancel()
-            # The cause is with the rank that failed.
-            with contextlib.suppress(Exception):
-                task.wait()
         self._close()
         if after_commit is not None and is_first and all(have_written) and ranks.error is None:
             try:

@@ -36,7 +36,9 @@ HeldTensor::HeldTensor(std::string name, DType dtype, Dims shape,
     : stored_(
           std::make_shared<StoredTensor>(StoredTensor{std::move(name), dtype, std::move(shape)})),
       selection_(selection ? std::move(*selection) : SelectAll(stored_->shape)),
-      copies_(copies) {}
+      copies_(copies) {
+  stored_->is_held = true;
+}
 
 void HeldTensor::Bind(const ConstTensorView& memory) {
   Spread(StoredTensor::InMemory(stored_->name, memory));

@@ -1,6 +1,7 @@
 #include "api/output/save_plan.h"
 
 #include <algorithm>
+#include <set>
 
 #include "api/conversion/exported_model.h"
 #include "api/output/replace_rules.h"
@@ -22,15 +23,21 @@ namespace {
 using Placed = GivenTensors::Placed;
 using views::LogicalTensor;
 
-// Not every narrow matrix holds codes, but one with a scale beside it does.
+// Not every narrow matrix holds codes, but one with a scale in its module does.
 const Placed* FindScale(std::span<const Placed> tensors) {
-  const auto holds_codes = [](const Placed& one) {
-    return one.tensor.shape.size() > 1 && CanHoldCodes(one.tensor.dtype);
+  const auto split = [](std::string_view name) {
+    const size_t leaf = name.rfind('.') + 1;
+    return std::pair(name.substr(0, leaf), name.substr(leaf));
   };
-  if (std::ranges::none_of(tensors, holds_codes)) return nullptr;
-  const auto scale = std::ranges::find_if(tensors, [](const Placed& one) {
-    const std::string& name = one.tensor.name;
-    return one.tensor.is_stored_form() || quant::IsLikeScale(name.substr(name.rfind('.') + 1));
+  std::set<std::string, std::less<>> near_codes;
+  for (const auto& [tensor, dtype] : tensors) {
+    if (tensor.shape.size() < 2 || !CanHoldCodes(tensor.dtype)) continue;
+    near_codes.emplace(split(tensor.name).first);
+    near_codes.emplace(tensor.name + ".");
+  }
+  const auto scale = std::ranges::find_if(tensors, [&](const Placed& one) {
+    const auto [module, leaf] = split(one.tensor.name);
+    return one.dtype != one.tensor.dtype && near_codes.contains(module) && quant::IsLikeScale(leaf);
   });
   return scale == tensors.end() ? nullptr : &*scale;
 }

@@ -48,8 +48,8 @@ def on_every_placement(folder):
         name = f"t{number}"
         expected[name] = random_bits(shape, next(dtypes))
         state[name] = spread(expected[name], mesh, placements)
-    expected |= {"scalar": torch.tensor(2.5), "plain": torch.randn(3, 50).T}
-    state |= {"scalar": spread(expected["scalar"], line, [Replicate()]), "plain": expected["plain"]}
+    expected |= {"single": torch.tensor(2.5), "plain": torch.randn(3, 50).T}
+    state |= {"single": spread(expected["single"], line, [Replicate()]), "plain": expected["plain"]}
     expected["half"] = torch.randn(5, 3)
     state["half"] = spread(expected["half"], DeviceMesh("cpu", [3, 1]), [Shard(0)])
 
@@ -122,7 +122,7 @@ def on_disagreeing(folder):
                 save(state, folder, "dcp", group=world)
     with pytest.raises(tensorhaul.InvalidArgumentError, match="different outputs"):
         tensorhaul.save({"x": 1}, f"{folder}{rank}", group=world)
-    with pytest.raises(tensorhaul.UnsupportedError, match="torch.save file"):
+    with pytest.raises(tensorhaul.UnsupportedError, match=r"torch.save file"):
         tensorhaul.save({"x": 1}, folder / "a.pt", group=world)
     alone = [DeviceMesh("cpu", [one]) for one in range(2)][rank]
     with pytest.raises(tensorhaul.InvalidArgumentError, match="group="):
@@ -160,7 +160,7 @@ def on_running_statistics(folder):
     wrapped(torch.randn(4, 3) + rank)
     with warnings.catch_warnings(action="error"):
         tensorhaul.save({"m": wrapped}, folder / "ddp", "dcp", group=world)
-    with pytest.warns(UserWarning, match="buffers differ.*'m.running_mean'"):
+    with pytest.warns(UserWarning, match=r"buffers differ.*'m.running_mean'"):
         tensorhaul.save({"m": model}, folder / "bare", "dcp", group=world)
     for name in ("ddp", "bare") if rank == 0 else ():
         assert_same_tensors(tensorhaul.load(folder / name)["m"], model.state_dict())
@@ -185,7 +185,7 @@ def on_a_full_disk(folder, failing):
         future = tensorhaul.save_async(new, path, format)
         if dist.get_rank() == 2:
             assert isinstance(future.exception(), tensorhaul.StorageError)
-        with pytest.raises(tensorhaul.StorageError, match="earlier save to .*File too large"):
+        with pytest.raises(tensorhaul.StorageError, match=r"earlier save to .*File too large"):
             tensorhaul.save_async(new, path, format)
         resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
         assert_gathers_to(old, tensorhaul.load(path))
@@ -231,7 +231,7 @@ def on_damage_that_no_rank_reads_whole(folder):
         )
     dist.barrier()
     state = {"w": blank(whole, mesh, [Shard(1)]), "step": 0}
-    with pytest.warns(UserWarning, match="step 2 cannot be restored.*checksum"):
+    with pytest.warns(UserWarning, match=r"step 2 cannot be restored.*checksum"):
         assert run.restore(state) == state.pop("step") == 1
     assert_gathers_to(state, {"w": whole})
 
