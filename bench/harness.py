@@ -4,15 +4,19 @@ A suite is a module `bench/suites/NAME.py` with a function `run(folder)` that yi
 folder is new, and is removed afterwards.
 """
 
+import multiprocessing
 import os
 import time
 from collections.abc import Callable, Mapping
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TypeVar
 
 import numpy as np
 import torch
 
+Result = TypeVar("Result")
 THREADS = 2
 MEMORY_COPY = "memory copy"
 
@@ -50,6 +54,13 @@ def best_seconds(
         times.append(time.perf_counter() - start)
         del result
     return min(times)
+
+
+def in_new_process(work: Callable[[], Result]) -> Result:
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["torch"])
+    with ProcessPoolExecutor(1, context) as pool:
+        return pool.submit(work).result()
 
 
 def memory_copy_seconds(size: int) -> float:

@@ -5,10 +5,9 @@ Each setting runs in a process of its own, since some are read only once.
 
 import ctypes
 import mmap
-import multiprocessing
 import os
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -16,7 +15,16 @@ from pathlib import Path
 import torch
 from safetensors.torch import load_file, save_file
 
-from harness import THREADS, Row, best_seconds, check_equal, evict, is_wanted, versus
+from harness import (
+    THREADS,
+    Row,
+    best_seconds,
+    check_equal,
+    evict,
+    in_new_process,
+    is_wanted,
+    versus,
+)
 from loaders import OURS, OURS_BY_PREAD, PEERS, Contestant, Wish, write_for_tensorizer
 
 ROUNDS = 3
@@ -82,13 +90,6 @@ def time_disk(path: Path) -> float:
         seconds = best_seconds(lambda: list(pool.map(read, range(readers))), 2)
     os.close(file)
     return seconds
-
-
-def in_new_process(work: Callable[[], float]) -> float:
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload(["torch"])
-    with ProcessPoolExecutor(1, context) as pool:
-        return pool.submit(work).result()
 
 
 def compare(case: Case, path: Path) -> list[Row]:

@@ -1,8 +1,6 @@
 """Loading on two gloo ranks with one thread each, and planning one rank of many."""
 
 import json
-import os
-import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
@@ -21,8 +19,8 @@ import tensorhaul.dcp
 from harness import Row, best_seconds, check_equal, memory_growth, versus
 from tensorhaul._api.load_into import _Destination
 from tensorhaul._model.matching import Source, match
+from two_ranks import RANKS, on_two_ranks, seconds
 
-RANKS = 2
 FP8 = {f"layers.{i}.weight": (4096, 8192) for i in range(32)}
 # Half of the tensors are small, as a model's norms and biases are.
 PICKLED = {f"layers.{i}.weight": (2048, 4096) for i in range(64)}
@@ -41,18 +39,6 @@ def write_inputs(folder: Path) -> None:
     values = torch.randn(2048 * 4096).bfloat16()
     saved = {name: values[: torch.Size(s).numel()].view(s).clone() for name, s in PICKLED.items()}
     torch.save(saved, folder / "model.pt")
-
-
-def seconds(run: Callable[[], object], repeats: int) -> float:
-    """The fastest run, until the last rank is done."""
-    times = []
-    for _ in range(repeats):
-        dist.barrier()
-        start = time.perf_counter()
-        run()
-        dist.barrier()
-        times.append(time.perf_counter() - start)
-    return min(times)
 
 
 def sharded(folder: Path, dim: int) -> Iterator[Row]:
@@ -92,17 +78,10 @@ def broadcast(path: Path) -> Iterator[Row]:
     yield Row("The coordinator's memory beyond its targets", own_memory, *peer, peer_memory)
 
 
-def rank_main(rank: int, folder: Path) -> None:
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
-    cpus = sorted(os.sched_getaffinity(0))
-    os.sched_setaffinity(0, [cpus[rank % len(cpus)]])
-    torch.set_num_threads(1)
-    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=RANKS)
-    rows = [*broadcast(folder / "model.pt")]
-    rows += [row for dim in (0, 1) for row in sharded(folder / "fp8", dim)]
-    if rank == 0:
-        (folder / "rows.json").write_text(json.dumps([list(vars(row).values()) for row in rows]))
-    dist.destroy_process_group()
+def loading(folder: Path) -> Iterator[Row]:
+    yield from broadcast(folder / "model.pt")
+    for dim in 0, 1:
+        yield from sharded(folder / "fp8", dim)
 
 
 def planning(folder: Path) -> Iterator[Row]:
@@ -175,5 +154,4 @@ def run(folder: Path) -> Iterator[Row]:
     yield from planning(folder / "many")
     yield from matching(folder / "renamed")
     write_inputs(folder)
-    torch.multiprocessing.spawn(rank_main, (folder,), RANKS)
-    yield from (Row(*fields) for fields in json.loads((folder / "rows.json").read_text()))
+    yield from on_two_ranks(loading, folder)
