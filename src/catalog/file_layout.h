@@ -40,7 +40,8 @@ struct FileLayout {
 
   std::string name;  // Relative to the output folder; empty if the output is this one file.
   int64_t size = 0;
-  std::vector<Slot> slots{};  // In file order.
+  std::vector<Slot> slots{};    // In file order.
+  bool bypasses_cache = false;  // Nobody will read it soon.
   bool needs_crcs = false;
   // With `needs_crcs`, it is called once the tensors are written, with the CRC-32 of each slot.
   std::function<std::vector<Framing>(std::span<const uint32_t> crcs)> framing{};

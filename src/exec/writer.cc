@@ -17,6 +17,7 @@ class OpenFile {
         crcs_(layout.needs_crcs ? layout.slots.size() : 0),
         framing_bytes_(layout.size) {
     file_->Reserve(layout.size);
+    if (layout.bypasses_cache) file_->BypassCache();
     for (size_t s = 0; s < layout.slots.size(); ++s) {
       FileLayout::Slot& slot = layout.slots[s];
       framing_bytes_ -=

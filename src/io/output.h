@@ -20,6 +20,8 @@ class OutputFile {
 
   // Sets the space aside where the store can, so that a full disk shows early.
   virtual void Reserve(int64_t size) = 0;
+  // A hint, before any write, that the file will not be read soon, so that it need not be cached.
+  virtual void BypassCache() {}
   virtual void WriteAt(int64_t offset, std::span<const std::byte> bytes) = 0;
   // Makes the contents durable, and closes the file.
   virtual void Finish() = 0;

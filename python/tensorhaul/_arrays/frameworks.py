@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 from .._errors import InvalidArgumentError, UnsupportedError, WrongTypeError
@@ -79,15 +79,16 @@ class Torch:
         # Under a mode such as FakeTensorMode, even `empty` gives a subclass.
         if not fresh or type(array) is not self._torch.Tensor:
             self.check_writable(array, name)
-        return self._export(array)
+        return self.export(array)
 
     def readable(self, array: torch.Tensor, name: str) -> Exported:
-        return self._export(self.resolved(array, name).cpu())
+        return self.export(self.resolved(array, name).cpu())
 
     def resolved(self, tensor: torch.Tensor, name: str) -> torch.Tensor:
         """A tensor on the same device, whose values are just its strided memory."""
         self._check_dense(tensor, name, 'all its ranks must save it, as "dcp" or "safetensors"')
-        return tensor.resolve_conj().resolve_neg()
+        is_lazy = tensor.is_conj() or tensor.is_neg()
+        return tensor.resolve_conj().resolve_neg() if is_lazy else tensor
 
     def _check_dense(self, tensor: torch.Tensor, name: str, for_dtensor: str) -> None:
         if tensor.is_meta:
@@ -100,7 +101,8 @@ class Torch:
         if not is_plain_dense(tensor):
             raise UnsupportedError(f"tensor {name!r} is not a plain dense tensor")
 
-    def _export(self, tensor: torch.Tensor) -> Exported:
+    def export(self, tensor: torch.Tensor) -> Exported:
+        """For a tensor on the CPU that has been checked."""
         dtype = tensor.dtype
         if dtype not in self._exported:
             tensor = tensor.detach().view(self._integers[dtype.itemsize])
@@ -183,11 +185,16 @@ def is_torch(value: object) -> bool:
     return is_instance(value, "torch", "Tensor")
 
 
-def is_dtensor(value: object) -> bool:
+@lru_cache(maxsize=256)
+def _is_dtensor_class(kind: type) -> bool:
     # The class lived in the second module before torch 2.5.
-    return is_instance(value, "torch.distributed.tensor", "DTensor") or is_instance(
-        value, "torch.distributed._tensor.api", "DTensor"
-    )
+    homes = "torch.distributed.tensor", "torch.distributed._tensor.api"
+    return any(issubclass(kind, getattr(sys.modules.get(home), "DTensor", ())) for home in homes)
+
+
+def is_dtensor(value: object) -> bool:
+    kind: type = type(value)
+    return _is_dtensor_class(kind)
 
 
 def is_array(value: object) -> bool:

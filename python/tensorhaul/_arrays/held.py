@@ -114,7 +114,10 @@ class HeldArrays:
             held = _core.Held(name, dtype_name(array.dtype), shape, ranges, *copies)
             held.bind_fetch(array.stride(), _fetcher(array))
         else:
-            memory, dtype = framework.readable(array, name)
+            if isinstance(framework, frameworks.Torch):
+                memory, dtype = framework.export(array if array.is_cpu else array.cpu())
+            else:
+                memory, dtype = framework.readable(array, name)
             held = _core.Held(name, dtype, shape, ranges, *copies)
             held.bind(memory, dtype)
         self.all.append(HeldArray(held, array, is_on_device))

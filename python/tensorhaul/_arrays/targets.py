@@ -43,12 +43,13 @@ def identity(array: Array) -> Hashable:
     """Equal for tied tensors, also for empty shards, which have no address."""
     if not frameworks.is_torch(array):
         return id(array)
-    if array.device.type in ("lazy", "xla"):
+    device = array.device
+    if not array.is_cpu and device.type in ("lazy", "xla"):
         return id(array)
     # On the meta device the address is a mere offset.
     address = 0 if array.is_meta else array.data_ptr()
     place = address or (array.untyped_storage()._cdata, array.storage_offset())
-    return array.device, place, array.dtype, array.shape, array.stride()
+    return device, place, array.dtype, array.shape, array.stride()
 
 
 def local_identity(tensor: Any) -> Hashable:

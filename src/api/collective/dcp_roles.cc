@@ -103,7 +103,8 @@ class DcpRankWriter final : public RankWriter {
       const Place place = files.Add(item);
       receipt.Int(place.file).Int(place.offset).Int(place.length);
     }
-    exec::WriteLayout(files.Finish(), producers, output, holdings_.verifies(), job);
+    exec::WriteLayout(files.Finish(/*is_of_a_run=*/true), producers, output, holdings_.verifies(),
+                      job);
     return receipt.Finish();
   }
 

@@ -53,7 +53,7 @@ std::vector<DcpPlace> WriteDcpItems(const std::filesystem::path& folder, const s
     const formats::dcp::Place place = files.Add(Value::TensorNamed(std::to_string(i)));
     places[i] = {place.file_name(), place.offset, place.length};
   }
-  Layout layout = files.Finish();
+  Layout layout = files.Finish(/*is_of_a_run=*/true);
 
   // The planner has pickled the other values, so they need no framing, and get a file of their own.
   const std::string name = formats::dcp::Place{rank, std::ssize(layout)}.file_name();

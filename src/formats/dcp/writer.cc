@@ -24,8 +24,9 @@ void DataFiles::FinishFile() {
   layout_.push_back(std::exchange(file_, {}).Finish(std::move(name)));
 }
 
-Layout DataFiles::Finish() {
+Layout DataFiles::Finish(bool is_of_a_run) {
   FinishFile();
+  for (FileLayout& file : layout_) file.bypasses_cache = is_of_a_run;
   return std::move(layout_);
 }
 
@@ -53,7 +54,7 @@ Layout LayOutFolder(const Value& tree, std::span<const TensorSpec> specs,
     }
     entry.chunks.emplace_back(Box::Whole(entry.shape), files.Add(value));
   }
-  Layout layout = files.Finish();
+  Layout layout = files.Finish(/*is_of_a_run=*/false);
   layout.push_back(
       FileLayout::OfText(".metadata", WriteMetadata(entries, metadata, flat.key_types)));
   return layout;

@@ -15,8 +15,8 @@ class DataFiles {
 
   // Adds a chunk, which is a tensor's name, or else a bytes item. Tied tensors share a place.
   Place Add(const Value& item);
-  // Gives at least one file, and may be called once.
-  Layout Finish();
+  // Gives at least one file, and may be called once. A training run's files are seldom read.
+  Layout Finish(bool is_of_a_run);
 
  private:
   Place Next() const { return {rank_, std::ssize(layout_), file_.size()}; }

@@ -5,6 +5,11 @@
 #include "base/fail.h"
 
 namespace tensorhaul::io {
+namespace {
+
+constexpr size_t kLargeWrite = size_t{256} << 10;
+
+}  // namespace
 
 LocalFile::LocalFile(const std::filesystem::path& path, std::string shown_name, bool is_shared)
     : name_(std::move(shown_name)),
@@ -20,16 +25,35 @@ void LocalFile::Reserve(int64_t size) {
   }
 }
 
+void LocalFile::BypassCache() { direct_ = DirectWriter::Open(file_.get()); }
+
 void LocalFile::WriteAt(int64_t offset, std::span<const std::byte> bytes) {
+  if (direct_ != nullptr && bytes.size() >= kLargeWrite) {
+    // Other writes may share the first and the last page, so those go through the cache.
+    const int64_t head = -offset & (DirectWriter::kPage - 1);
+    const auto pages = bytes.subspan(head, (std::ssize(bytes) - head) & -DirectWriter::kPage);
+    const int error = direct_->Write(offset + head, pages);
+    if (error != 0 && error != EINVAL) FailSystem(name_, "write", error);
+    // A device whose blocks are larger than a page refuses, and the cache then takes it all.
+    if (error == 0) {
+      WriteCached(offset, bytes.first(head));
+      offset += head + std::ssize(pages);
+      bytes = bytes.subspan(head + pages.size());
+    }
+  }
+  WriteCached(offset, bytes);
+}
+
+void LocalFile::WriteCached(int64_t offset, std::span<const std::byte> bytes) {
   if (const int error = WriteFully(file_.get(), offset, bytes)) FailSystem(name_, "write", error);
   // Only a hint, so that the disk works while we compute; Finish reports any failure.
-  constexpr size_t kWorthStarting = size_t{256} << 10;
-  if (bytes.size() >= kWorthStarting) {
+  if (bytes.size() >= kLargeWrite) {
     sync_file_range(file_.get(), offset, std::ssize(bytes), SYNC_FILE_RANGE_WRITE);
   }
 }
 
 void LocalFile::Finish() {
+  direct_.reset();
   if (Uninterrupted([&] { return CurrentSystem().Fsync(file_.get()); }) < 0 && errno != EINVAL) {
     FailSystem(name_, "write", errno);
   }

@@ -3,9 +3,11 @@
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
+#include <memory>
 #include <span>
 #include <string>
 
+#include "io/local/direct_writer.h"
 #include "io/local/syscalls.h"
 #include "io/output.h"
 
@@ -17,13 +19,17 @@ class LocalFile final : public OutputFile {
   LocalFile(const std::filesystem::path& path, std::string shown_name, bool is_shared = false);
 
   void Reserve(int64_t size) override;
+  void BypassCache() override;
   // Large writes start their way to the disk at once.
   void WriteAt(int64_t offset, std::span<const std::byte> bytes) override;
   void Finish() override;
 
  private:
+  void WriteCached(int64_t offset, std::span<const std::byte> bytes);
+
   std::string name_;
   Descriptor file_;
+  std::unique_ptr<DirectWriter> direct_;
 };
 
 }  // namespace tensorhaul::io

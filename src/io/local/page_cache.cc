@@ -59,11 +59,15 @@ void StartReading(int fd, int64_t start, int64_t end) {
   }
 }
 
+bool IsOnLocalDisk(int fd) {
+  struct statfs status{};
+  return fstatfs(fd, &status) == 0 &&
+         (status.f_type == EXT4_SUPER_MAGIC || status.f_type == XFS_SUPER_MAGIC);
+}
+
 bool HasHugePages(int fd) {
   static const bool kernel_can = KernelReadsHugePages();
-  struct statfs status{};
-  return kernel_can && fstatfs(fd, &status) == 0 &&
-         (status.f_type == EXT4_SUPER_MAGIC || status.f_type == XFS_SUPER_MAGIC);
+  return kernel_can && IsOnLocalDisk(fd);
 }
 
 bool Populate(std::span<std::byte> mapped) {

@@ -6,6 +6,9 @@
 
 namespace tensorhaul::io {
 
+// Whether the file is on ext4 or XFS.
+bool IsOnLocalDisk(int fd);
+
 // Whether the file is local, and the kernel can cache it in huge pages.
 bool HasHugePages(int fd);
 
