@@ -18,7 +18,7 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.placement_types import _StridedShard
 
 import tensorhaul
-from support import assert_same_tensors, random_bits, read_folder
+from support import ROOT, assert_same_tensors, random_bits, read_folder
 from tensorhaul import PerRank, _core
 
 
@@ -238,3 +238,18 @@ def on_damage_that_no_rank_reads_whole(folder):
 
 def test_all_ranks_fall_back_from_damage_even_after_resharding(tmp_path):
     run_ranks(3, on_damage_that_no_rank_reads_whole, tmp_path)
+
+
+def on_restoring_the_kept_run():
+    model = nn.Linear(2, 3, bias=False)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    state = {"model": model, "optimizer": optimizer, "own": PerRank(None), "counts": {}}
+    assert tensorhaul.CheckpointManager(ROOT / "tests/data/run-v1").restore(state) == 7
+    assert torch.equal(model.weight, torch.arange(6.0).view(3, 2) - 0.5)
+    assert torch.equal(optimizer.state[model.weight]["momentum_buffer"], torch.ones(3, 2))
+    assert (optimizer.param_groups[0]["lr"], state["counts"]) == (0.5, {3: "three"})
+    return state["own"].value
+
+
+def test_a_run_that_the_first_version_saved_is_still_restored():
+    assert run_ranks(2, on_restoring_the_kept_run) == [0, 1]
