@@ -1,6 +1,7 @@
 #include "tensorhaul/internal/rank_save.h"
 
 #include <condition_variable>
+#include <cstring>
 #include <deque>
 #include <future>
 #include <mutex>
