@@ -5,6 +5,7 @@
 
 #include "exec/task_loop.h"
 #include "plan/read_plan.h"
+#include "tensorhaul/error.h"
 
 namespace tensorhaul::exec {
 

@@ -1,5 +1,7 @@
 """The main jobs, with only what the oldest supported torch has. `./dev oldest` runs them so."""
 
+import os
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -63,3 +65,40 @@ def test_a_dtensor_is_filled_with_its_shard_and_is_not_saved_as_one(tmp_path, de
             tensorhaul.save(module, tmp_path / "b.pt")
     finally:
         dist.destroy_process_group()
+
+
+def on_resuming(rank, folder):
+    os.environ["GLOO_SOCKET_IFNAME"] = "lo"
+    dist.init_process_group("gloo", f"file://{folder}/store", rank=rank, world_size=2)
+    mesh = init_device_mesh("cpu", (2,))
+
+    def new_run():
+        model = nn.Linear(3, 5, bias=False)
+        model.weight = nn.Parameter(distribute_tensor(torch.randn(5, 3), mesh, [Shard(0)]))
+        optimizer = torch.optim.AdamW(model.parameters())
+        return {"model": model, "optimizer": optimizer, "rank": tensorhaul.PerRank(None)}
+
+    def step(state):
+        weight = state["model"].weight
+        weight.grad = weight.detach().clone()
+        state["optimizer"].step()
+        return weight.detach().full_tensor()
+
+    state, fresh, run = new_run(), new_run(), tensorhaul.CheckpointManager(folder / "run")
+    step(state)
+    state["rank"].value = rank
+    run.save(1, state)
+    assert (run.restore(fresh), fresh["rank"].value) == (1, rank)
+    assert_same_bits(expected := step(fresh), step(state))
+    tensorhaul.save(state["model"], folder / "export")
+    dcp.save(
+        state["model"].state_dict(), storage_writer=tensorhaul.dcp.FileSystemWriter(folder / "dcp")
+    )
+    dcp.load(loaded := {"weight": torch.empty(5, 3)}, checkpoint_id=folder / "dcp")
+    assert_same_bits(loaded["weight"], expected)
+    assert_same_tensors(tensorhaul.load(folder / "export"), loaded)
+    dist.destroy_process_group()
+
+
+def test_two_ranks_save_resume_and_export(tmp_path):
+    torch.multiprocessing.spawn(on_resuming, (tmp_path,), 2)
