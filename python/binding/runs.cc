@@ -40,6 +40,7 @@ void BindRuns(nb::module_& module) {
       },
       "path"_a, "threads"_a.none(), Released());
   module.def("key_types_of", internal::KeyTypesOf, "checkpoint"_a);
+  module.def("is_sharded", internal::IsSharded, "checkpoint"_a, "name"_a);
 
   nb::class_<internal::Step>(module, "Step")
       .def_ro("number", &internal::Step::number)

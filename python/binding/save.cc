@@ -45,9 +45,10 @@ class Background {
   Background(const Background&) = delete;
   Background& operator=(const Background&) = delete;
   ~Background() {
+    if (!result_.valid()) return;
     Cancel();
     const nb::gil_scoped_release released;
-    if (result_.valid()) result_.wait();
+    result_.wait();
   }
 
   void Cancel() { cancelled_ = true; }

@@ -48,6 +48,10 @@ class OutOfRangeError(InvalidArgumentError, IndexError):
     """An index lies outside the tensor."""
 
 
+class UnknownClassError(UnsupportedError):
+    """A sound checkpoint holds an object that may not be rebuilt."""
+
+
 class WrongTypeError(InvalidArgumentError, TypeError):
     """An argument is the wrong kind of object."""
 

@@ -25,6 +25,10 @@ const std::map<std::string, std::string>& KeyTypesOf(const Checkpoint& checkpoin
   return checkpoint.state().source->catalog.key_types;
 }
 
+bool IsSharded(const Checkpoint& checkpoint, std::string_view name) {
+  return checkpoint.state().Find(checkpoint.At(name).name)->stored.at(0)->chunks.size() > 1;
+}
+
 std::filesystem::path StepPath(const std::filesystem::path& folder, int64_t number) {
   return folder / StepName(number);
 }

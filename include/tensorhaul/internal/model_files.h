@@ -12,7 +12,7 @@ namespace tensorhaul::internal {
 
 // What a model says that its Hugging Face folder holds besides the weights.
 struct ModelFiles {
-  // By name, such as "config.json". The files of `config_from` take their places.
+  // By name, such as "config.json". They take the places of those of `config_from`.
   std::map<std::string, std::string> texts{};
   std::string stem = "model";  // Of the weight files.
 };

@@ -18,6 +18,9 @@ Checkpoint OpenToRestore(const std::filesystem::path& path, const JobOptions& jo
 // For each key that the format had to turn into a string, by its dotted path: the type that it had.
 const std::map<std::string, std::string>& KeyTypesOf(const Checkpoint& checkpoint);
 
+// Whether the files hold a tensor in several chunks.
+bool IsSharded(const Checkpoint& checkpoint, std::string_view name);
+
 // A run's folder holds a folder "step-N" for each step.
 struct Step {
   int64_t number;

@@ -10,15 +10,25 @@ from typing import Any
 
 from .. import _core
 from .._dist.communicator import Ranks
-from .._errors import CorruptError, InvalidArgumentError, NotFoundError, UnsupportedError, warn
+from .._errors import (
+    CorruptError,
+    InvalidArgumentError,
+    NotFoundError,
+    UnknownClassError,
+    UnsupportedError,
+    warn,
+)
 from .._run.in_flight import process
 from .._run.request import Request
 from .arguments import Path, checked_path
 from .restore import restore
 from .save import start_save
 
-# A changed byte can also make a file look like one of a kind that is not supported.
-_DAMAGE = (CorruptError, NotFoundError, UnsupportedError)
+
+def _is_damage(error: Exception) -> bool:
+    # A changed byte can also make a file look like one of a kind that is not supported.
+    is_unreadable = isinstance(error, CorruptError | NotFoundError | UnsupportedError)
+    return is_unreadable and not isinstance(error, UnknownClassError)
 
 
 class CheckpointManager:
@@ -33,7 +43,11 @@ class CheckpointManager:
     ) -> None:
         if keep is not None and (type(keep) is not int or keep < 1):
             raise InvalidArgumentError(f"keep must be at least 1, or None for all, not {keep!r}")
-        self._folder = os.path.join(os.getcwd(), checked_path(folder, "the folder"))
+        text = os.fspath(checked_path(folder, "the folder"))
+        if "://" in text:
+            raise UnsupportedError(f"{text}: this is a URL, but only local paths can be written")
+        parent, name = os.path.split(text.rstrip("/") or "/")
+        self._folder = os.path.join(os.path.realpath(parent), name)
         self._keep = keep
         self._group = group
         self._threads = threads
@@ -66,9 +80,8 @@ class CheckpointManager:
         self._damaged.discard(committed)
         if self._keep is not None:
             _core.remove_old_steps(self._folder, committed, self._keep, list(self._damaged))
-        newest = next(
-            s.number for s in _core.list_steps(self._folder) if s.number not in self._damaged
-        )
+        steps = {step.number for step in _core.list_steps(self._folder)}
+        newest = max(steps - self._damaged, default=committed)
         if newest <= committed:
             return []
         return [
@@ -103,7 +116,7 @@ class CheckpointManager:
             except Warning:
                 raise
             except Exception as error:
-                if ranks.agree(more=not isinstance(error, _DAMAGE)):
+                if ranks.agree(more=not _is_damage(error)):
                     raise
                 failures.append(error)
                 continue

@@ -64,7 +64,7 @@ def restore(
     ranks = survey.ranks(group, to_save=False)
     everyone = Ranks.of_group(group) if survey.has_per_rank else ranks
     with ranks.attempt():
-        saved = Saved(_core.open_to_restore(checked_path(path), threads), threads)
+        saved = Saved(_core.open_to_restore(checked_path(path), threads), survey.dtensors, threads)
         plan = RestorePlan(saved, survey, everyone.position, everyone.size, strict_ranks)
         plan.add(state)
         if plan.missing:

@@ -100,7 +100,7 @@ def save(
 
     `dtype` casts the floating tensors, and `config_from` names a model's folder whose config and
     tokenizer a Hugging Face folder gets. With either, or from many ranks, a transformers model is
-    written as by `save_pretrained`.
+    written as by `save_pretrained`, and keeps its own config.
     """
     request = Request(tree, _path_of(path), dtype, config_from, metadata, max_shard_size, threads)
     survey = _surveyed(request, format, group, in_background=False)

@@ -88,7 +88,9 @@ def _write_config(model: Any, folder: str) -> None:
 def _write_adapter_config(model: Any, folder: str) -> None:
     config = copy.deepcopy(model.peft_config[_adapter_of(model)])
     config.inference_mode = True
-    config.save_pretrained(folder)
+    base = built_class(model.get_base_model())
+    mapping = {"base_model_class": base.__name__, "parent_library": base.__module__}
+    config.save_pretrained(folder, auto_mapping_dict=None if config.task_type else mapping)
 
 
 def files_of(model: Any) -> Files:

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import atexit
 import concurrent.futures
+import contextlib
 import ctypes
 import os
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from .._arrays.staging import Staging
@@ -35,42 +36,75 @@ class SaveFuture(concurrent.futures.Future[None]):
         return error
 
 
+class _Work:
+    """Runs once, on whichever thread comes first."""
+
+    def __init__(
+        self, future: SaveFuture, run: Callable[[], None], cancel: Callable[[], None]
+    ) -> None:
+        self._future = future
+        self._unclaimed = [run]
+        self.cancel = cancel
+
+    def run(self) -> None:
+        try:
+            run = self._unclaimed.pop()
+        except IndexError:
+            return
+        failure = None
+        try:
+            run()
+        except BaseException as error:
+            failure = error
+        # Once the future is done the interpreter may end, and no native code may run here then.
+        del run
+        self.cancel = lambda: None
+        if failure is None:
+            self._future.set_result(None)
+        else:
+            self._future.set_exception(failure)
+
+
 class _Process:
     def __init__(self) -> None:
-        # Held from the start of a save until it is in the background.
-        self.starting = threading.RLock()
         self.staging = Staging()
         self.last: SaveFuture | None = None
-        self.work: Callable[[], None] | None = None
+        self.work: _Work | None = None
+        self._lock = threading.RLock()
+        self._is_starting = False
+
+    @contextlib.contextmanager
+    def starting(self) -> Iterator[None]:
+        """Lasts from the call of a save until that is in the background."""
+        with self._lock:
+            if self._is_starting:
+                raise Error(
+                    "a signal handler cannot save while it interrupts the start of another save; "
+                    "have it set a flag, and save from the training loop"
+                )
+            self._is_starting = True
+            try:
+                yield
+            finally:
+                self._is_starting = False
 
     def start(
-        self, future: SaveFuture, work: Callable[[], None], cancel: Callable[[], None]
+        self, future: SaveFuture, run: Callable[[], None], cancel: Callable[[], None]
     ) -> None:
-        """Runs `work` on a thread, which a normal exit waits for."""
-        once = threading.Lock()
-
-        def run() -> None:
-            if not once.acquire(blocking=False):
-                return
-            failure = None
-            try:
-                work()
-            except BaseException as error:
-                failure = error
-            self.work = None
-            if failure is None:
-                future.set_result(None)
-            else:
-                future.set_exception(failure)
-
+        """Runs a save on a thread, which a normal exit waits for."""
+        work = _Work(future, run, cancel)
         try:
             self.last, self.work = future, work
-            threading.Thread(target=run, name="tensorhaul-save", daemon=False).start()
+            if threading.main_thread().is_alive():
+                threading.Thread(target=work.run, name="tensorhaul-save", daemon=False).start()
+            else:
+                # The exit has begun, and would wait for no new thread.
+                work.run()
         except BaseException:
             # The thread may not have started, and the other ranks wait for its messages.
             future.is_heard = True
-            cancel()
-            run()
+            work.cancel()
+            work.run()
             raise
 
     def wait(self) -> None:
@@ -108,6 +142,11 @@ def _forget_in_child() -> None:
 
 
 def _report_at_exit() -> None:
+    try:
+        process.wait()
+    except KeyboardInterrupt:
+        if process.work is not None:
+            process.work.cancel()
     if error := process.unheard_failure():
         print(f"tensorhaul: {error}", file=sys.stderr)
 

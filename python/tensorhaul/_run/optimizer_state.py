@@ -8,13 +8,12 @@ from typing import Any
 from .. import _core
 from .._arrays import frameworks
 from .._errors import InvalidArgumentError
+from .._model.matching import listed
 from .._pickled.opaque import Opaque
-from .saved import Saved, SavedTensor
+from .saved import MOMENTS, Saved, SavedTensor
 from .survey import parameters_of
 
 _LISTS = ("params", "param_names")
-# In torch's optimizers these have their parameter's shape.
-_MOMENTS = ("exp_avg", "exp_avg_sq", "momentum_buffer", "square_avg", "sum", "ax", "prev")
 
 
 def _as_state_dict(pickled: dict[str, Any], source: Saved) -> dict[str, Any]:
@@ -52,6 +51,7 @@ class OptimizerState:
             saved = _as_state_dict(saved.state, source)
         if not isinstance(saved, Mapping) or not isinstance(saved.get("param_groups"), list):
             raise self._misfit("what is saved for it is no optimizer's state")
+        self._check_kind(saved["param_groups"])
         keys = self._saved_keys(live["param_groups"], saved["param_groups"], names)
         states = {str(key): own for key, own in saved.get("state", {}).items()}
         indices = [index for group in live["param_groups"] for index in group["params"]]
@@ -62,10 +62,12 @@ class OptimizerState:
             if key in states
         }
         self.claimed = [f"{path}state.{key}" for key in keys]
-        listed = {str(key) for group in saved["param_groups"] for key in group["params"]}
-        self.unused = [f"{path}state.{key}" for key in states if key in listed]
+        members = {str(key) for group in saved["param_groups"] for key in group["params"]}
+        self.unused = [f"{path}state.{key}" for key in states if key in members]
         for key, own in states.items():
-            if key not in listed:
+            if key not in members:
+                if key.isdecimal():
+                    raise self._misfit(f"its saved state {key} belongs to none of its parameters")
                 own_state[key] = source.new(own, f"{path}state.{key}.")
         groups = [
             group
@@ -89,6 +91,14 @@ class OptimizerState:
         who = f"the optimizer {self._path[:-1]!r}" if self._path else "the optimizer"
         return InvalidArgumentError(f"{self._source.checkpoint.path}: {who} does not fit: {cause}")
 
+    def _check_kind(self, groups: list[Any]) -> None:
+        """Each release of torch adds switches, so only the other settings tell the kind."""
+        defaults = self._optimizer.defaults
+        settings = {key for key in defaults if not isinstance(defaults[key], bool | None)}
+        if lacking := sorted({key for group in groups for key in settings - group.keys()}):
+            kind = type(self._optimizer).__name__
+            raise self._misfit(f"it is a {kind}, and the saved one has no {listed(lacking)}")
+
     def _saved_keys(
         self, groups: list[Any], saved: list[Any], names: list[str] | None
     ) -> list[str]:
@@ -97,15 +107,17 @@ class OptimizerState:
             raise self._misfit(f"it has {len(groups)} parameter groups, and {len(saved)} are saved")
         keys: list[str] = []
         for number, (group, theirs) in enumerate(zip(groups, saved, strict=True)):
-            listed, count = theirs["params"], len(group["params"])
-            if names is None or not all(isinstance(key, str) for key in listed):
-                if len(listed) != count:
+            members, count = theirs["params"], len(group["params"])
+            if names is None or not all(isinstance(key, str) for key in members):
+                if len(members) != count:
                     raise self._misfit(
-                        f"its group {number} has {count} parameters, and {len(listed)} are saved"
+                        f"its group {number} has {count} parameters, and {len(members)} are saved"
                     )
-                keys += map(str, listed)
+                keys += map(str, members)
                 continue
-            spellings = {_core.unwrapped_name(key): key for key in listed} | {k: k for k in listed}
+            spellings = {_core.unwrapped_name(key): key for key in members} | {
+                k: k for k in members
+            }
             for name in names[len(keys) : len(keys) + count]:
                 found = spellings.get(name) or spellings.get(_core.unwrapped_name(name))
                 if found is None:
@@ -143,7 +155,7 @@ class OptimizerState:
             return torch.empty_like(parameter.detach(), dtype=dtype)
         if not shape:
             return torch.empty((), dtype=dtype, device="cpu")
-        if is_torchs and key in _MOMENTS:
+        if is_torchs and key in MOMENTS:
             raise self._misfit(
                 f"{path}{key} has shape {list(shape)}, and its parameter {list(parameter.shape)}"
             )

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 import sys
 from collections.abc import Hashable, Mapping
@@ -67,7 +68,9 @@ class Request:
             if writes_files:
                 files = export.files_of(model)
         elif model is not None and model is self.state and export.lacks_config(model, self.path):
-            files = export.files_of(model)
+            # The caller asked only for the weights, so a config that cannot be saved is left out.
+            with contextlib.suppress(Exception):
+                files = export.files_of(model)
         held.wait_for_devices()
         numbered = [(str(number), view) for number, view in enumerate(views)]
         cores = [one.core for one in held.all]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import collections
 from collections.abc import Callable, Mapping, MutableMapping
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from .. import _core
 from .._arrays import frameworks
@@ -14,11 +14,20 @@ from .._arrays.state_walk import hand_back_to_module
 from .._arrays.targets import local_identity
 from .._errors import InvalidArgumentError, WrongTypeError
 from .._pickled.opaque import Opaque
-from .._pickled.values import globals_in
 from .optimizer_state import OptimizerState
-from .saved import NAMESPACES, Saved, SavedTensor, refilled
+from .records import (
+    SCALARS,
+    fields_of,
+    holds,
+    is_filled_in_place,
+    is_named_tuple,
+    is_part_of_run,
+    is_record,
+    saved_fields,
+)
+from .saved import Saved, SavedTensor, refilled
 from .stateful import PerRank, is_module, is_optimizer, is_stateful, per_rank_key, state_setter
-from .survey import SCALARS, Survey
+from .survey import Survey
 
 _ABSENT = object()
 
@@ -28,19 +37,6 @@ class Surplus(NamedTuple):
 
     path: str
     adopt: Callable[[], None] | None  # None if the state has no place for it.
-
-
-def _holds(node: Any, is_wanted: Callable[[Any], bool]) -> bool:
-    if isinstance(node, Mapping | list | tuple) and not is_stateful(node):
-        children = node.values() if isinstance(node, Mapping) else node
-        return any(_holds(child, is_wanted) for child in children)
-    return is_wanted(node)
-
-
-def _is_filled_in_place(node: Any) -> bool:
-    if type(node) in SCALARS:
-        return False
-    return frameworks.is_array(node) or isinstance(node, PerRank) or is_stateful(node)
 
 
 def _is_hollow(node: Any) -> bool:
@@ -66,16 +62,14 @@ def _by_unwrapped_name(names: Mapping[str, Any]) -> dict[str, str]:
     return {plain: group[0] for plain, group in groups.items() if len(group) == 1}
 
 
-def _attributes(saved: Any, live: Any) -> Any:
-    """The saved attributes, if they are all that there is to an object of `live`'s class."""
-    if type(saved) in NAMESPACES and type(saved) is type(live):
-        return vars(saved)
-    is_plain = isinstance(saved, Opaque) and saved.is_instance and isinstance(saved.state, dict)
-    if not is_plain or saved.args or saved.appended or saved.entries:
-        return None
-    is_alike = saved.maker in globals_in(type(live))
-    has_own_way = hasattr(live, "__setstate__") or not hasattr(live, "__dict__")
-    return saved.state if is_alike and not has_own_way else None
+def _without_absent_state(live: Mapping[Any, Any], saved: Mapping[Any, Any]) -> Mapping[Any, Any]:
+    """`get_state_dict` gives a new optimizer a state for every parameter, even an unused one."""
+    groups = saved.get("param_groups")
+    if not isinstance(groups, list) or not isinstance(live.get("state"), dict):
+        return live
+    members = {str(key) for group in groups for key in group.get("params", ())}
+    absent = members - {str(key) for key in saved.get("state", ())}
+    return {**live, "state": {k: v for k, v in live["state"].items() if str(k) not in absent}}
 
 
 class RestorePlan:
@@ -95,12 +89,12 @@ class RestorePlan:
         self._within_object = False
 
     def add(self, state: Any) -> None:
-        if is_stateful(state) or isinstance(state, PerRank):
+        if is_part_of_run(state) or (is_record(state) and not is_named_tuple(state)):
             self.restored(state, self._saved.tree, "")
         elif isinstance(state, Mapping) and isinstance(self._saved.tree, Mapping):
             self._mapping(state, self._saved.tree, "", grows=False)
         elif isinstance(state, Mapping):
-            self._fail_kind(state, "")
+            self._fail_kind(state, self._saved.tree, "")
         else:
             raise WrongTypeError(f"expected a dict or a module, not a {type(state).__name__}")
 
@@ -114,22 +108,40 @@ class RestorePlan:
             return self._per_rank(live, saved, path)
         if is_stateful(live):
             return self._stateful(live, saved, path)
+        if isinstance(live, dict) and isinstance(saved, Opaque) and isinstance(saved.state, dict):
+            # An object was pickled whole, and its state dict is usually some of its attributes.
+            saved = {key: value for key, value in saved.state.items() if key in live} or saved
         if isinstance(live, Mapping) and isinstance(saved, Mapping):
             return self._mapping(live, saved, path)
         if type(live) in (list, tuple) and type(saved) in (list, tuple):
             return self._sequence(live, saved, path)
-        if (attributes := _attributes(saved, live)) is not None:
-            self._enter(False, self._mapping, vars(live), attributes, path)
-            return live
-        if not isinstance(saved, Opaque) and _holds(live, _is_filled_in_place):
-            self._fail_kind(live, path)
+        if is_record(live) and (fields := saved_fields(saved, live)) is not None:
+            return self._enter(False, self._record, live, fields, path)
+        is_container = type(live) in (dict, list, tuple)
+        if holds(live, is_filled_in_place if is_container else is_part_of_run):
+            self._fail_kind(live, saved, path)
         return self._saved.new(saved, path, like=live)
 
-    def _fail_kind(self, live: Any, path: str) -> None:
+    def _fail_kind(self, live: Any, saved: Any, path: str) -> NoReturn:
+        cause = "another kind of value is saved for it"
+        if isinstance(saved, Opaque):
+            cause = f"a {saved.maker} was pickled whole for it; save its state, as save_async does"
         raise InvalidArgumentError(
             f"{self._saved.checkpoint.path}: {path[:-1] or 'the state'!r} is a "
-            f"{type(live).__name__}, but another kind of value is saved for it"
+            f"{type(live).__name__}, but {cause}"
         )
+
+    def _record(self, live: Any, saved: Mapping[str, Any], path: str) -> Any:
+        fields = fields_of(live)
+        if is_named_tuple(live):
+            self.missing += [path + name for name in fields if name not in saved]
+            shared = [name for name in fields if name in saved]
+            return live._replace(
+                **{k: self.restored(fields[k], saved[k], f"{path}{k}.") for k in shared}
+            )
+        self._mapping(fields, saved, path)
+        self.changes.append(partial(_set_fields, live, fields))
+        return live
 
     def _enter(self, within_object: bool, step: Callable[..., Any], *arguments: Any) -> Any:
         outside, self._within_object = self._within_object, within_object
@@ -148,8 +160,12 @@ class RestorePlan:
             if is_fixed and saved.shape == live.shape and saved.dtype == live.dtype:
                 self.changes.append(partial(live.__setitem__, ..., saved))
                 return live
-        elif is_fixed and live.ndim > 0:
-            self._fail_kind(live, path)
+        elif is_fixed and live.ndim == 0 and type(saved) in (bool, int, float):
+            number = live.detach() if frameworks.is_torch(live) else live
+            self.changes.append(partial(number.__setitem__, ..., saved))
+            return live
+        elif is_fixed:
+            self._fail_kind(live, saved, path)
         return self._saved.new(saved, path, like=live)
 
     def _has_dtype(self, live: Array, saved: SavedTensor) -> bool:
@@ -161,7 +177,7 @@ class RestorePlan:
     ) -> Any:
         entries = {}
         unused = dict.fromkeys(saved)
-        for key, child in live.items():
+        for key, child in _without_absent_state(live, saved).items():
             found, used = _entry(saved, key)
             for spelling in used:
                 unused.pop(spelling, None)
@@ -171,7 +187,7 @@ class RestorePlan:
             elif _is_hollow(self._survey.state_of(child) if is_stateful(child) else child):
                 entries[key] = child
             # Numbers as keys are data, which a dict may have gained since it was saved.
-            elif isinstance(key, str) or not grows or _holds(child, _is_filled_in_place):
+            elif isinstance(key, str) or not grows or holds(child, is_filled_in_place):
                 self.missing.append(f"{path}{key}")
         result = refilled(live, entries)
         has_int_keys = bool(live) and all(type(key) is int for key in live)
@@ -200,7 +216,7 @@ class RestorePlan:
             for i, item in enumerate(saved)
         ]
         for i in range(len(saved), len(live)):
-            if _holds(live[i], _is_filled_in_place) and not self._within_object:
+            if holds(live[i], is_filled_in_place) and not self._within_object:
                 self.missing.append(f"{path}{i}")
         if self._within_object or isinstance(live, tuple):
             return type(live)(items)
@@ -217,7 +233,7 @@ class RestorePlan:
         elif counts == {str(self._ranks)}:
             self.missing.append(f"{path}{key}")
         elif not counts:
-            self._fail_kind(live, path)
+            self._fail_kind(live, saved, path)
         elif self._strict_ranks:
             raise InvalidArgumentError(
                 f"{self._saved.checkpoint.path}: {path[:-1]!r} was saved for each of "
@@ -242,13 +258,8 @@ class RestorePlan:
             self.surplus += [Surplus(name, None) for name in plan.unused]
             self.changes.append(plan.load)
         else:
-            if (
-                isinstance(saved, Opaque)
-                and isinstance(saved.state, dict)
-                and isinstance(state, dict)
-            ):
-                # It was pickled whole, and its state dict is usually some of its attributes.
-                saved = {key: value for key, value in saved.state.items() if key in state}
+            if isinstance(saved, Opaque) and not isinstance(state, dict):
+                self._fail_kind(live, saved, path)
             self.changes.append(partial(load, self._enter(True, self.restored, state, saved, path)))
         return live
 
@@ -285,6 +296,12 @@ class RestorePlan:
             ]
         self.surplus += [Surplus(path + key, None) for key in entries]
         self.changes.append(partial(hand_back_to_module, module, filled, replaced))
+
+
+def _set_fields(record: Any, fields: Mapping[str, Any]) -> None:
+    for name, value in fields.items():
+        # A frozen dataclass takes them only so.
+        object.__setattr__(record, name, value)
 
 
 def _update(live: MutableMapping[Any, Any], entries: Mapping[Any, Any]) -> None:

@@ -2,11 +2,9 @@
 
 from __future__ import annotations
 
-import argparse
 import collections
 import copy
 import sys
-import types
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
@@ -16,12 +14,13 @@ from .. import _core
 from .._arrays import frameworks
 from .._arrays.frameworks import Array
 from .._arrays.transfer import Read, fill, framework_dtype
-from .._errors import CorruptError, UnsupportedError
+from .._errors import CorruptError, InvalidArgumentError, UnknownClassError
 from .._pickled.opaque import Opaque
 from .._pickled.values import build_tree, globals_in
-from .survey import SCALARS
+from .records import NAMESPACES, SCALARS
 
-NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
+# In torch's optimizers these have their parameter's shape.
+MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg")
 _KEY_TYPES: dict[str, Callable[[str], Hashable]] = {
     "int": int,
     "float": float,
@@ -47,11 +46,17 @@ def refilled(like: Any, entries: Mapping[Any, Any]) -> Any:
 class Saved:
     """`tree` has a `SavedTensor` for each tensor, and its keys have the types that they had."""
 
-    def __init__(self, checkpoint: _core.Checkpoint, threads: int | None) -> None:
+    def __init__(
+        self, checkpoint: _core.Checkpoint, dtensors: list[Any], threads: int | None
+    ) -> None:
+        """`dtensors` are those of the state, after which new ones are sharded."""
         self.checkpoint = checkpoint
         # The arrays that are still to be filled, by the names of their tensors.
         self.destinations: dict[str, Array] = {}
         self._threads = threads
+        self._layouts: dict[tuple[int, ...], dict[Hashable, Any]] = collections.defaultdict(dict)
+        for one in dtensors:
+            self._layouts[tuple(one.shape)][id(one.device_mesh), one.placements] = one
         self._torch = sys.modules.get("torch")
         self._key_types = _core.key_types_of(checkpoint)
         self.tree = build_tree(checkpoint, lambda node: SavedTensor(node.text), self._torch)
@@ -120,6 +125,8 @@ class Saved:
         return collections.deque(items, node.maxlen) if is_deque else type(node)(items)
 
     def _new_array(self, tensor: SavedTensor, like: Any, reads_now: bool) -> Array:
+        if not reads_now and (sharded := self._new_dtensor(tensor)) is not None:
+            return self.into(sharded, tensor)
         is_numpy = self._torch is None or frameworks.is_numeric_numpy(like)
         name = "numpy" if is_numpy else "torch"
         device = like.device if frameworks.is_torch(like) else "cpu"
@@ -131,6 +138,21 @@ class Saved:
         fill(self.checkpoint, [Read(tensor.name, array)], self._threads, fresh=True)
         return array
 
+    def _new_dtensor(self, tensor: SavedTensor) -> Any:
+        """For a tensor that was sharded or is a moment, if the state has DTensors of its shape."""
+        alike = self._layouts.get(self.shape_of(tensor))
+        is_moment = tensor.name.rpartition(".")[2] in MOMENTS
+        if not alike or not (is_moment or _core.is_sharded(self.checkpoint, tensor.name)):
+            return None
+        if len(alike) > 1:
+            raise InvalidArgumentError(
+                f"{self.checkpoint.path}: the state has no tensor yet for {tensor.name!r}, and its "
+                "DTensors of that shape are sharded in several ways; create it before restoring, "
+                "or put an optimizer itself in the state, and not its state dict"
+            )
+        [example] = alike.values()
+        return sys.modules["torch"].empty_like(example.detach(), dtype=self.dtype_of(tensor))
+
     def _new_object(self, saved: Opaque, path: str, like: Any) -> Any:
         """Nothing is imported, and nothing is called but a class that the caller has named."""
         allowed: list[Any] = getattr(
@@ -141,7 +163,7 @@ class Saved:
         if maker is not None and saved.args is None:
             return maker
         if not isinstance(maker, type):
-            raise UnsupportedError(
+            raise UnknownClassError(
                 f"{self.checkpoint.path}: {path[:-1]!r} holds a {saved.maker}, which only running "
                 "its pickle could rebuild; have one in the state at that place, or pass the class "
                 "to torch.serialization.add_safe_globals"

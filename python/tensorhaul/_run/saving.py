@@ -11,7 +11,7 @@ from .._arrays.held import HeldArrays
 from .._errors import Error, warn
 from .in_flight import SaveFuture, process
 from .request import Request
-from .snapshot import Members, Snapshot, merged_members
+from .snapshot import Outline, Snapshot
 from .survey import Survey
 
 # More would take cores from the training, and a disk rarely needs them.
@@ -48,7 +48,7 @@ class Saving:
         The first rank calls `after_commit`, which returns warnings, before the others hear of the
         commit.
         """
-        with process.starting:
+        with process.starting():
             self._connect()
             future = self._future = SaveFuture(self._request.path, self._ranks.size > 1)
             try:
@@ -107,14 +107,14 @@ class Saving:
     def _describe(self) -> _core.SaveInput | None:
         ranks = self._ranks
         snapshot = None
-        members: Members = {}
+        outline = Outline()
         with ranks.attempt():
             snapshot = Snapshot(self._request.state, self._survey, ranks.position, ranks.size)
-            members = snapshot.members
-        members = ranks.combine(members, merged_members)
+            outline = snapshot.outline
+        outline = ranks.combine(outline, Outline.merged)
         if snapshot is not None:
             with ranks.attempt():
-                snapshot.list_members(members)
+                snapshot.reconcile(outline)
                 given, self._held = self._request.prepare(
                     snapshot.tree,
                     self._survey,

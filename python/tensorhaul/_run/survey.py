@@ -12,9 +12,8 @@ from .._arrays.targets import local_identity
 from .._dist.communicator import Ranks
 from .._errors import InvalidArgumentError
 from .._model.wrappers import unwrapped_state
+from .records import SCALARS, fields_of, is_named_tuple, is_record
 from .stateful import PerRank, get_state, is_module, is_optimizer, is_stateful
-
-SCALARS = frozenset((type(None), bool, int, float, str, bytes))
 
 
 def parameters_of(optimizer: Any) -> list[Any]:
@@ -29,6 +28,7 @@ class Survey:
 
     def __init__(self, root: Any, asks_objects: bool = True) -> None:
         self.meshes: dict[int, Any] = {}
+        self.dtensors: list[Any] = []
         self.has_per_rank = False
         self.has_plain_values = False
         self.has_optimizer = False
@@ -36,15 +36,16 @@ class Survey:
         # Each dict and module, with its dotted path.
         self._containers: list[tuple[str, Any]] = []
         self._modules: dict[int, dict[str, Any]] = {}
-        seen: set[int] = set()
+        seen: dict[int, Any] = {}
         waiting = [("", root)]
         while waiting:
             path, node = waiting.pop()
             if frameworks.is_array(node):
                 if frameworks.is_dtensor(node):
+                    self.dtensors.append(node)
                     self.meshes[id(node.device_mesh)] = node.device_mesh
             elif id(node) not in seen:
-                seen.add(id(node))
+                seen[id(node)] = node
                 children = self._children(path, node, asks_objects)
                 waiting += [(f"{path}{key}", child) for key, child in reversed(children)]
 
@@ -67,9 +68,9 @@ class Survey:
             node = state
         elif isinstance(node, Mapping):
             self._containers.append((path, node))
-        elif not isinstance(node, list | tuple):
-            self.has_plain_values |= not isinstance(node, LazyTensor)
-            return []
+        elif is_named_tuple(node) or not isinstance(node, list | tuple):
+            self.has_plain_values |= not isinstance(node, LazyTensor | tuple)
+            node = fields_of(node) if is_record(node) else {}
         items = node.items() if isinstance(node, Mapping) else enumerate(node)
         children = [(f"{key}.", child) for key, child in items if type(child) not in SCALARS]
         self.has_plain_values |= len(children) < len(node)

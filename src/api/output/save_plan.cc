@@ -48,18 +48,21 @@ io::Location AddModelFiles(const Destination& target, const SaveOptions& options
                            OutputSpec& output) {
   output.stem = model.stem;
   output.text_files = model.texts;
+  io::Location base;
   if (const auto own = output.text_files.extract("config.json")) {
     output.config = Json::Parse(own.mapped(), "the model's config");
   }
-  io::Location base;
   if (!options.config_from.empty()) {
-    base = formats::hf_folder::ModelFolderAt(io::Locate(options.config_from));
-    output.config = formats::hf_folder::ReadJsonFile(base / "config.json");
-    output.config.Erase("transformers_weights");
-    output.side_folder = base;
-    output.side_files = formats::hf_folder::ListSideFiles(base).copied;
-    if (!is_quantized) std::erase_if(output.side_files, quant::IsConfigFileName);
-    for (const std::string& name : output.side_files) output.text_files.erase(name);
+    output.side_folder = formats::hf_folder::ModelFolderAt(io::Locate(options.config_from));
+    output.side_files = formats::hf_folder::ListSideFiles(output.side_folder).copied;
+    std::erase_if(output.side_files, [&](const std::string& name) {
+      return output.text_files.contains(name) || (!is_quantized && quant::IsConfigFileName(name));
+    });
+    if (output.config.is_null()) {
+      base = output.side_folder;
+      output.config = formats::hf_folder::ReadJsonFile(base / "config.json");
+      output.config.Erase("transformers_weights");
+    }
   } else if (output.config.is_null() && options.dtype) {
     if (Json kept = ConfigInFolder(target.path()); !kept["model_type"].is_null()) {
       output.config = std::move(kept);

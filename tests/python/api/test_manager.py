@@ -1,5 +1,6 @@
 """The numbered steps of a run, in one process."""
 
+import fractions
 import os
 import resource
 import signal
@@ -9,7 +10,7 @@ import torch
 
 import tensorhaul
 from support import assert_same_tensors, random_bits
-from tensorhaul import CheckpointManager
+from tensorhaul import CheckpointManager, _core
 from tensorhaul._arrays import device_copy, held
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -105,6 +106,34 @@ def test_a_run_never_starts_afresh_or_falls_back_by_mistake(tmp_path):
     for folder in "link", "step-1/.metadata":
         with pytest.raises(tensorhaul.Error, match=folder):
             CheckpointManager(tmp_path / folder).restore(state_at(0))
+
+
+def test_a_value_that_may_not_be_rebuilt_is_no_damage(tmp_path):
+    run = saved(tmp_path, 1)
+    run.save(2, state_at(2) | {"step": fractions.Fraction(1, 3)})
+    with pytest.raises(tensorhaul.UnsupportedError, match="Fraction"):
+        run.restore(state_at(0))
+
+
+def test_odd_folders(tmp_path):
+    saved(f"{tmp_path}/missing/../run/", 1)
+    assert_restores(CheckpointManager(f"{tmp_path}/missing/../run"), 1)
+    with pytest.raises(tensorhaul.UnsupportedError, match="URL"):
+        CheckpointManager("scheme://bucket/run")
+
+
+def test_a_signal_handler_cannot_overwrite_the_buffers_of_the_save_that_it_interrupts(
+    tmp_path, monkeypatch
+):
+    move = _core.move_held
+
+    def interrupted(*arguments):
+        move(*arguments)
+        with pytest.raises(tensorhaul.Error, match="signal handler"):
+            tensorhaul.save_async(state_at(7), tmp_path / "other")
+
+    monkeypatch.setattr(_core, "move_held", interrupted)
+    assert_restores(saved(tmp_path, 1), 1)
 
 
 def test_a_later_step_of_another_run_is_named_and_kept(tmp_path):

@@ -103,6 +103,31 @@ def test_every_kind_of_optimizer_state(tmp_path, name, dtype):
     assert_resumes(by_save_async, tmp_path / "run", optimizer=name, dtype=dtype)
 
 
+@dataclasses.dataclass
+class Bundle:
+    model: nn.Module
+    optimizer: torch.optim.Optimizer
+
+
+@pytest.mark.parametrize("writer", OURS)
+def test_a_dataclass_of_a_model_and_its_optimizer(tmp_path, writer):
+    run, fresh = new_run(), new_run()
+    train(run, 3)
+    saved, wanted = (
+        {**one, "model": Bundle(one["model"], one["optimizer"]), "optimizer": None}
+        for one in (run, fresh)
+    )
+    writer(saved, tmp_path / "run")
+    tensorhaul.restore(wanted, tmp_path / "run")
+    assert train(fresh, 4) == train(run, 4)
+
+
+def test_a_number_fills_a_tensor_without_dimensions(tmp_path):
+    by_save_async({"step": 7}, tmp_path)
+    tensorhaul.restore({"step": (step := torch.tensor(0))}, tmp_path)
+    assert step == 7
+
+
 def test_going_back_to_before_the_first_step_empties_the_optimizer(tmp_path):
     run = new_run()
     by_save_async(run, tmp_path)
@@ -278,6 +303,9 @@ MISFITS = {
     ),
     "2 parameter groups, and 1": lambda run: run.update(
         optimizer=other_optimizer(run, lambda all: [{"params": all[:1]}, {"params": all[1:]}])
+    ),
+    "a SGD, and the saved one has no 'dampening', 'momentum'": lambda run: run.update(
+        optimizer=torch.optim.SGD(run["model"].parameters())
     ),
     "no optimizer's state": lambda run: run.update(scheduler=run["optimizer"]),
     "is a PerRank, but another kind": lambda run: run.update(losses=PerRank([])),

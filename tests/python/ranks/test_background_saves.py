@@ -107,6 +107,16 @@ assert "torch" not in sys.modules
     assert torch.equal(tensorhaul.load(tmp_path / "parent")["a"], torch.arange(20_000_000))
 
 
+def test_an_exit_handler_may_save(tmp_path):
+    body = """
+import atexit
+atexit.register(tensorhaul.CheckpointManager("run").save, 1, {"a": numpy.arange(5)})
+"""
+    result = run_script(body, tmp_path)
+    assert (result.returncode, result.stderr) == (0, "")
+    assert tensorhaul.load(tmp_path / "run/step-1")["a"].tolist() == [0, 1, 2, 3, 4]
+
+
 def test_a_failure_that_nobody_asked_for_is_printed_at_exit(tmp_path):
     body = """
 resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))

@@ -88,6 +88,31 @@ def test_wrappers_ties_and_adapters(tmp_path):
     run_ranks(2, on_exporting_wrapped_models, tmp_path)
 
 
+def test_a_models_own_config_wins_and_tensors_get_the_bases(tmp_path):
+    tiny_llama().save_pretrained(tmp_path / "base")
+    (tmp_path / "base/tokenizer.json").write_text("{}")
+    model = tiny_llama(rms_norm_eps=0.5)
+    model.generation_config.eos_token_id = 9
+    for state, eps, eos in (model, 0.5, 9), (model.state_dict(), 1e-6, 2):
+        tensorhaul.save(state, tmp_path / "out", config_from=tmp_path / "base", dtype="bf16")
+        loaded = transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "out")
+        assert (loaded.config.rms_norm_eps, loaded.generation_config.eos_token_id) == (eps, eos)
+        assert loaded.dtype == torch.bfloat16
+        assert (tmp_path / "out/tokenizer.json").exists()
+
+
+def test_a_plain_save_keeps_the_state_dict_and_adds_a_config_if_it_can(tmp_path):
+    model = tiny_llama(tie_word_embeddings=True)
+    tensorhaul.save(model, tmp_path / "a")
+    assert_same_tensors(read_folder(tmp_path / "a"), model.state_dict())
+    assert_same_bits(
+        logits(transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "a")), logits(model)
+    )
+    model.generation_config.temperature = 0.5
+    tensorhaul.save(model, tmp_path / "b")
+    assert_same_tensors(read_folder(tmp_path / "b"), model.state_dict())
+
+
 def on_exporting_smollm(base, folder):
     warnings.filterwarnings("error", module=__name__)
     model = transformers.AutoModelForCausalLM.from_pretrained(base, dtype="float32")

@@ -1,5 +1,8 @@
 """Runs that are saved, restored and trained on. Each `on_` function runs on every rank."""
 
+import collections
+import dataclasses
+import types
 import warnings
 
 import pytest
@@ -8,7 +11,7 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 import transformers
 from rank_support import run_ranks
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
 from torch.distributed.fsdp import fully_shard
 from training import Run
 
@@ -99,6 +102,60 @@ def on_resuming_from_one_file(path):
 
 def test_a_torch_save_file_resumes_under_fsdp(tmp_path):
     run_ranks(2, on_resuming_from_one_file, tmp_path / "last.pt")
+
+
+class Trainer:
+    def __init__(self, run):
+        self.run = run
+
+    def state_dict(self):
+        return {"model": self.run.model.state_dict(), "optim": self.run.optimizer.state_dict()}
+
+    def load_state_dict(self, state):
+        self.run.optimizer.load_state_dict(state["optim"])
+
+
+class AppState(Trainer):
+    def state_dict(self):
+        return dict(zip("mo", get_state_dict(self.run.model, self.run.optimizer), strict=True))
+
+    def load_state_dict(self, state):
+        states = {"model_state_dict": state["m"], "optim_state_dict": state["o"]}
+        set_state_dict(
+            self.run.model, self.run.optimizer, **states, options=StateDictOptions(strict=False)
+        )
+
+
+@dataclasses.dataclass(slots=True, frozen=True)
+class Bundle:
+    model: object
+    optimizer: object
+
+
+Pair = collections.namedtuple("Pair", "model optimizer")
+
+
+def on_wrapping(folder):
+    warnings.filterwarnings("error", module=__name__)
+    wrappers = [Trainer, AppState, lambda run: (run.model, run.optimizer)]
+    for kind in Bundle, Pair, types.SimpleNamespace:
+        wrappers.append(lambda run, kind=kind: kind(model=run.model, optimizer=run.optimizer))
+    for wrap in wrappers:
+        runs = [Run("fsdp", seed) for seed in (1, 2)]
+        for run in runs:
+            # It is trainable, but has had no gradient when the run is saved.
+            run.model.blocks["1"].up.weight.requires_grad_(run is runs[1])
+            del run.state["model"], run.state["optimizer"]
+            run.state["wrapped"] = wrap(run)
+        runs[0].train(3)
+        tensorhaul.save(runs[0].state, folder)
+        tensorhaul.restore(runs[1].state, folder)
+        runs[0].model.blocks["1"].up.weight.requires_grad_()
+        assert runs[1].train(4) == runs[0].train(4), runs[0].state["wrapped"]
+
+
+def test_a_model_and_its_optimizer_within_an_object(tmp_path):
+    run_ranks(2, on_wrapping, tmp_path)
 
 
 def on_every_optimizer(folder):

@@ -1,5 +1,6 @@
 """Saves to which every rank gives a part. Each `on_` function runs on every rank."""
 
+import collections
 import itertools
 import os
 import resource
@@ -111,7 +112,11 @@ def on_disagreeing(folder):
         ({"x": {"y": 1} if rank else None}, "different kinds of value as 'x'"),
         ({"x": spread(large, mesh, [Shard(0)])} if rank else {}, "'x'.*has a hole"),
         ({"x": spread(large, mesh, [Shard(0)]) if rank else large}, "'x'.*overlap"),
-        ({"x": (spread(large, mesh, [Shard(0)]),)}, "lies in a tuple"),
+        ({"x": collections.deque([nn.Linear(1, 1)])}, "'x' is a deque that holds modules"),
+        ({"x": {"at": {f"shard-{rank}": 1}}}, "other keys or lengths on other ranks: 'x.at'"),
+        ({"x": collections.Counter([rank])}, "other keys or lengths on other ranks: 'x'"),
+        ({"x": [large] * (1 + rank)}, "other keys or lengths on other ranks: 'x'"),
+        ({"x": torch.optim.SGD([torch.zeros(1 + rank)])}, "other keys or lengths"),
         ({"x": DTensor.from_local(large, mesh, [Partial()])}, "'x'.*Partial"),
         ({"x": (lambda: 1) if rank else 1}, "'x'.*no importable name"),
         ({"x": torch.empty(2, device="meta" if rank else "cpu")}, "meta device"),
@@ -138,13 +143,13 @@ def test_ranks_that_disagree_fail_together_and_change_nothing(tmp_path):
 def on_own_values(folder):
     rank = dist.get_rank()
     state = {"data": PerRank({"seen": [rank] * rank, rank: torch.full([rank + 1], rank)})}
-    state["stages"] = {rank: "here"} if rank else {}
+    state["stages"] = {rank: torch.tensor(rank)} if rank else {}
     tensorhaul.save(state, folder)
     fresh = {"data": PerRank({}), "stages": {}}
     tensorhaul.restore(fresh, folder)
     value = fresh["data"].value
     assert (value["seen"], value[rank].tolist()) == ([rank] * rank, [rank] * (rank + 1))
-    assert fresh["stages"] == {1: "here", 2: "here"}
+    assert fresh["stages"] == {1: 1, 2: 2}
     with pytest.raises(tensorhaul.NoSuchTensorError, match="lacks 'more'"):
         tensorhaul.restore(fresh | ({"more": 1} if rank == 1 else {}), folder)
 
