@@ -9,6 +9,7 @@ from typing import Any
 
 from .. import _core
 from .._errors import WrongTypeError, warn
+from .._model.export import model_of
 from .._run.in_flight import process
 from .._run.request import Request
 from .._run.saving import Saving
@@ -29,7 +30,7 @@ def _surveyed(request: Request, format: str | None, group: Any, in_background: b
     pickles_objects = request.format is _core.Format.TORCH and not in_background
     survey = Survey(request.state, asks_objects=not pickles_objects)
     is_run = survey.has_plain_values and (in_background or survey.is_collective(group))
-    if format is None and is_run and request.is_model_folder:
+    if format is None and is_run and request.is_model_folder and model_of(request.state) is None:
         request.format = _core.Format.DCP
     return survey
 

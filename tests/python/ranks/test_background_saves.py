@@ -202,7 +202,9 @@ def test_killing_any_rank_at_any_moment_loses_no_step(tmp_path, kills):
         )
         gains.add(known - (committed or 0))
         committed = known
+    # Some kills must come before the commit, and of many also some after it.
     assert 1 in gains
+    assert max(gains) > 1 or kills < 100
     assert len(os.listdir(tmp_path)) <= 4
 
 
