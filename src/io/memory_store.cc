@@ -30,7 +30,7 @@ std::vector<std::string> NamesUnder(const Files& files, const std::string& prefi
 }
 
 struct State {
-  // It is held while a reader or a writer's check calls back into the store.
+  // It is held while a writer's check calls back into the store.
   std::recursive_mutex mutex;
   Files files;
   std::map<std::string, Files> drafts;  // The finished files of each output, by its token.
@@ -157,8 +157,13 @@ class MemoryStore final : public Store {
 
   void ReadOneVersion(const std::string& /*folder*/,
                       const std::function<void(const Store&)>& read) const override {
-    const std::scoped_lock lock(state_->mutex);
-    read(*this);
+    // The reader may use many threads, so it gets a snapshot, and no lock is held meanwhile.
+    const auto snapshot = std::make_shared<MemoryStore>();
+    {
+      const std::scoped_lock lock(state_->mutex);
+      snapshot->state_->files = state_->files;
+    }
+    read(*snapshot);
   }
 
   std::unique_ptr<Output> Begin(const std::string& key, Output::Kind kind) const override {
