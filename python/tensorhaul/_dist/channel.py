@@ -27,12 +27,13 @@ _PARCEL_TAG = 1
 groups: dict[tuple[tuple[int, ...], int], Any] = {}
 
 
-class _Sending:
+class _Work:
     def __init__(self, work: Any) -> None:
-        self._work = work
+        self._works = [work]
 
     def wait(self) -> None:
-        self._work.wait(_WAITING)
+        # A work keeps the group's connections open, so no traceback may hold it.
+        self._works.pop().wait(_WAITING)
 
 
 class Channel(Ranks):
@@ -44,6 +45,13 @@ class Channel(Ranks):
         self.sets, self.rank, self.device = training.sets, training.rank, torch.device("cpu")
         self._positions = {rank: position for position, rank in enumerate(self.members)}
         self._key = tuple(self.members), self.position
+        try:
+            self._connect(training)
+        except BaseException:
+            self.close()
+            raise
+
+    def _connect(self, training: Ranks) -> None:
         if training.agree(more=self._key not in groups):
             name = training.scatter([uuid.uuid4().hex] * self.size)
             training.agree()
@@ -64,7 +72,7 @@ class Channel(Ranks):
         groups.pop(self._key, None)
 
     def start_send(self, tensor: torch.Tensor, peer: int) -> Any:
-        return _Sending(groups[self._key].send([tensor], self._positions[peer], _OBJECT_TAG))
+        return _Work(groups[self._key].send([tensor], self._positions[peer], _OBJECT_TAG))
 
     def receive(self, tensor: torch.Tensor, peer: int) -> None:
         groups[self._key].recv([tensor], self._positions[peer], _OBJECT_TAG).wait(_WAITING)
@@ -73,19 +81,19 @@ class Channel(Ranks):
         self, sent: Sequence[tuple[int, memoryview]], received: Sequence[tuple[int, memoryview]]
     ) -> None:
         """As `internal::Exchange`. It may run beside the other methods."""
-        group = groups[self._key]
         failures = []
         works = []
-        for start, parcels in (group.recv, received), (group.send, sent):
+        for method, parcels in ("recv", received), ("send", sent):
             for position, memory in parcels:
-                tensor = torch.frombuffer(memory, dtype=torch.uint8)
+                tensors = [torch.frombuffer(memory, dtype=torch.uint8)]
                 try:
-                    works.append((position, start([tensor], position, _PARCEL_TAG)))
+                    work = _Work(getattr(groups[self._key], method)(tensors, position, _PARCEL_TAG))
+                    works.append((position, work))
                 except RuntimeError as error:
                     failures.append(lost(self.members[position], error))
         for position, work in works:
             try:
-                work.wait(_WAITING)
+                work.wait()
             except RuntimeError as error:
                 failures.append(lost(self.members[position], error))
         if failures:

@@ -189,6 +189,7 @@ class Ranks:
             own = None if self.error is None else _Failure.of(self.rank, self.error)
             self.send_object((own or failure, more) if own or failure or more else None, peer)
 
+        known = self.error
         # A second pass carries the news between meshes that only overlap. No rank knows how
         # many meshes the others are in, so all make two, and in one order.
         for members in sorted(self.sets, key=list) * 2:
@@ -198,8 +199,12 @@ class Ranks:
             if parent is not None:
                 tell(parent)
                 hear(parent)
+            known = self.error
             for child in children:
                 tell(child)
+        # The other ranks have not heard of a child that died while it was told the outcome. This
+        # one must act as they do, and the next message finds the loss again.
+        self.error = known
         if self.error is not None:
             try:
                 raise self.error

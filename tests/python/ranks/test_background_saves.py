@@ -208,6 +208,43 @@ def test_killing_any_rank_at_any_moment_loses_no_step(tmp_path, kills):
     assert len(os.listdir(tmp_path)) <= 4
 
 
+def on_dying_at_each_message(folder, victim, count, is_first_save):
+    mesh = init_device_mesh("cpu", (3,))
+    state = state_at(1, mesh, rows=5)
+    if not is_first_save:
+        tensorhaul.save(state, folder)
+    if dist.get_rank() == victim:
+        from tensorhaul._dist.communicator import Ranks
+
+        left = iter(range(count, -1, -1))
+
+        def mortal(method):
+            return lambda *arguments: method(*arguments) if next(left) else os._exit(0)
+
+        Ranks.send_object, Ranks.receive_object = map(
+            mortal, (Ranks.send_object, Ranks.receive_object)
+        )
+    try:
+        tensorhaul.save(state, folder)
+    except tensorhaul.Error as error:
+        # A caller may keep it, and with it all that its traceback holds.
+        on_dying_at_each_message.kept = error
+        return str(error)
+    return "saved"
+
+
+@pytest.mark.parametrize(
+    "count", [3, *(pytest.param(n, marks=pytest.mark.full) for n in (5, 10, 14, 18))]
+)
+def test_a_rank_that_dies_before_a_message_leaves_nobody_waiting(tmp_path, count):
+    # The fourth message of the last rank is the one that ends the first agreement.
+    for victim, is_first_save in (2, False), (2, True), (0, False):
+        outcomes = run_ranks(
+            3, on_dying_at_each_message, tmp_path, victim, count, is_first_save, dying=[victim]
+        )
+        assert all("lost contact" in outcome for outcome in outcomes)
+
+
 def on_dying_in_an_export(folder):
     mesh = init_device_mesh("cpu", (3,))
     whole = {"w": torch.randn(50, 90)}

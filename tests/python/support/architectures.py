@@ -72,6 +72,7 @@ SETTINGS = {
         "ngram_vocab_size_base": 50,
     },
     "sapiens2": {"head_config": transformers.Sapiens2HeadConfig(**_SAPIENS_HEAD)},
+    "swin": {"num_layers": 4},
     "t5gemma2_text": {"dropout_rate": 0.0},
     "vibevoice_acoustic_tokenizer_encoder": {"num_filters": 2},
 }
