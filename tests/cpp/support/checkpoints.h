@@ -17,7 +17,8 @@ inline std::string BytesOf(const Tensor& tensor) {
 }
 
 inline Values ReadAll(const std::filesystem::path& path) {
-  const Checkpoint checkpoint = Checkpoint::Open(path);
+  // Tests act at the nth system call, which needs the calls to come in turn.
+  const Checkpoint checkpoint = Checkpoint::Open(path, {.job = {.threads = 1}});
   Values values;
   for (const TensorInfo& info : checkpoint.tensors()) {
     values[info.name] = BytesOf(checkpoint.Load(info.name));
