@@ -9,7 +9,7 @@ from .._arrays import frameworks
 from .._arrays.state_walk import Tree
 from .._arrays.targets import TensorToFill, describe
 from .._arrays.transfer import fill_together, mark_changed
-from .._dist.communicator import Ranks
+from .._dist.communicator import Ranks, meshes_of
 from .._errors import InvalidArgumentError, warn
 from .._model import pretrained
 from .._model.matching import Report, Source, Wish, listed, match
@@ -81,10 +81,10 @@ class _Destination:
 
 
 def _ranks_for(tensors: list[Any], broadcast: bool, group: Any) -> Ranks:
-    meshes = {id(t.device_mesh): t.device_mesh for t in filter(frameworks.is_dtensor, tensors)}
+    meshes = meshes_of(filter(frameworks.is_dtensor, tensors))
     if group is not None or (broadcast and not meshes):
         return Ranks.of_group(group)
-    return Ranks.of_meshes(list(meshes.values()))
+    return Ranks.of_meshes(meshes)
 
 
 def load_into(

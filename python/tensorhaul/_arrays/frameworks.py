@@ -197,6 +197,10 @@ def is_dtensor(value: object) -> bool:
     return _is_dtensor_class(kind)
 
 
+def is_module(value: object) -> bool:
+    return is_instance(value, "torch.nn", "Module")
+
+
 def is_array(value: object) -> bool:
     return is_torch(value) or is_instance(value, "numpy", "ndarray")
 

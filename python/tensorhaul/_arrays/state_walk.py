@@ -86,7 +86,7 @@ class Tree:
                 raise InvalidArgumentError(f"two entries have the dotted name {prefix[:-1]!r}")
             self.arrays[prefix[:-1]] = node
         elif callable(getattr(node, "state_dict", None)):
-            if frameworks.is_instance(node, "torch.nn", "Module"):
+            if frameworks.is_module(node):
                 self.modules.append((prefix, node))
             state = node.state_dict()
             self._add(state, prefix)

@@ -7,7 +7,7 @@ message to or from a dead rank fails at once, where a collective would leave bys
 from __future__ import annotations
 
 import pickle
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
@@ -214,6 +214,11 @@ class Ranks:
         if failure is not None:
             raise failure.exception()
         return more
+
+
+def meshes_of(dtensors: Iterable[Any]) -> list[Any]:
+    """Each of their meshes once."""
+    return list({id(one.device_mesh): one.device_mesh for one in dtensors}.values())
 
 
 def lost(peer: int, cause: Exception) -> Error:

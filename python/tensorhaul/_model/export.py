@@ -9,7 +9,7 @@ import tempfile
 from typing import Any, NamedTuple
 
 from .. import _core
-from .._arrays.frameworks import is_instance, is_torch
+from .._arrays.frameworks import is_instance, is_module, is_torch
 from .._arrays.targets import local_identity
 from .._errors import UnsupportedError
 from .pretrained import built_class, is_pretrained
@@ -29,7 +29,7 @@ def is_peft(model: Any) -> bool:
 
 def model_of(state: Any) -> Any:
     """The model within its wrappers; None if `state` is no such model."""
-    model = innermost(state) if is_instance(state, "torch.nn", "Module") else None
+    model = innermost(state) if is_module(state) else None
     return model if is_pretrained(model) or is_peft(model) else None
 
 

@@ -26,7 +26,7 @@ from .records import (
     saved_fields,
 )
 from .saved import Saved, SavedTensor, refilled
-from .stateful import PerRank, is_module, is_optimizer, is_stateful, per_rank_key, state_setter
+from .stateful import PerRank, is_optimizer, is_stateful, per_rank_key, state_setter
 from .survey import Survey
 
 _ABSENT = object()
@@ -247,7 +247,7 @@ class RestorePlan:
         load = state_setter(live)
         if load is None:
             raise WrongTypeError(f"{path[:-1]!r} has state_dict(), but no load_state_dict()")
-        if is_module(live) and isinstance(state, Mapping):
+        if frameworks.is_module(live) and isinstance(state, Mapping):
             self._module(live, state, saved, path)
         elif is_optimizer(live, state):
             names = self._survey.parameter_names(live)

@@ -16,7 +16,7 @@ from .._errors import InvalidArgumentError, UnsupportedError
 from .._model.matching import listed
 from .._model.wrappers import is_ddp
 from .records import SCALARS, fields_of, holds, is_part_of_run, is_record
-from .stateful import PerRank, is_module, is_optimizer, is_stateful, per_rank_key
+from .stateful import PerRank, is_optimizer, is_stateful, per_rank_key
 from .survey import Survey, parameters_of
 
 
@@ -134,7 +134,7 @@ class Snapshot:
         state = self._survey.state_of(stateful)
         if is_optimizer(stateful, state):
             return self._optimizer(stateful, state, path)
-        if is_module(stateful) and isinstance(state, Mapping):
+        if frameworks.is_module(stateful) and isinstance(state, Mapping):
             state = self._survey.unwrapped_state_of(stateful)
             if self._compares:
                 self._note_module_copies(stateful)

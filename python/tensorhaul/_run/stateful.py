@@ -32,10 +32,6 @@ def has_state_dict(value: Any) -> bool:
     return not isinstance(value, Opaque | type) and callable(getattr(value, "state_dict", None))
 
 
-def is_module(value: Any) -> bool:
-    return is_instance(value, "torch.nn", "Module")
-
-
 def is_optimizer(value: Any, state: Any) -> bool:
     """Whether it is one of torch's optimizers, and its state has the usual form."""
     usual = isinstance(state, dict) and "state" in state and "param_groups" in state

@@ -9,11 +9,11 @@ from typing import Any
 from .._api.checkpoint import LazyTensor
 from .._arrays import frameworks
 from .._arrays.targets import local_identity
-from .._dist.communicator import Ranks
+from .._dist.communicator import Ranks, meshes_of
 from .._errors import InvalidArgumentError
 from .._model.wrappers import unwrapped_state
 from .records import SCALARS, fields_of, is_named_tuple, is_record
-from .stateful import PerRank, get_state, is_module, is_optimizer, is_stateful
+from .stateful import PerRank, get_state, is_optimizer, is_stateful
 
 
 def parameters_of(optimizer: Any) -> list[Any]:
@@ -27,7 +27,6 @@ class Survey:
     """
 
     def __init__(self, root: Any, asks_objects: bool = True) -> None:
-        self.meshes: dict[int, Any] = {}
         self.dtensors: list[Any] = []
         self.has_per_rank = False
         self.has_plain_values = False
@@ -43,7 +42,6 @@ class Survey:
             if frameworks.is_array(node):
                 if frameworks.is_dtensor(node):
                     self.dtensors.append(node)
-                    self.meshes[id(node.device_mesh)] = node.device_mesh
             elif id(node) not in seen:
                 seen[id(node)] = node
                 children = self._children(path, node, asks_objects)
@@ -58,11 +56,11 @@ class Survey:
                 state = self.state_of(node)
             except Exception:
                 # It fails again when the state is wanted.
-                return [("", list(node.parameters()))] if is_module(node) else []
+                return [("", list(node.parameters()))] if frameworks.is_module(node) else []
             if is_optimizer(node, state):
                 self.has_optimizer = self.has_plain_values = True
                 return [("", parameter) for parameter in parameters_of(node)]
-            if not is_module(node) or not isinstance(state, Mapping):
+            if not frameworks.is_module(node) or not isinstance(state, Mapping):
                 return [("", state)]
             self._containers.append((path, node))
             node = state
@@ -90,7 +88,7 @@ class Survey:
     def _names(self) -> list[tuple[str, dict[Hashable, str]]]:
         found = []
         for path, node in self._containers:
-            entries = self.unwrapped_state_of(node) if is_module(node) else node
+            entries = self.unwrapped_state_of(node) if frameworks.is_module(node) else node
             names: dict[Hashable, str] = {}
             for key, value in entries.items():
                 if frameworks.is_torch(value):
@@ -114,16 +112,17 @@ class Survey:
         return None
 
     def is_collective(self, group: Any) -> bool:
-        return group is not None or self.has_per_rank or bool(self.meshes)
+        return group is not None or self.has_per_rank or bool(self.dtensors)
 
     def ranks(self, group: Any, *, to_save: bool) -> Ranks:
         """Those of `group`; else the world, if the state has a PerRank or DTensors."""
         if not self.is_collective(group):
             return Ranks()
         everyone = Ranks.of_group(group)
-        if group is not None or not self.meshes:
+        if group is not None or not self.dtensors:
             return everyone
-        if max(_root_of(mesh).size() for mesh in self.meshes.values()) >= everyone.size:
+        meshes = meshes_of(self.dtensors)
+        if max(_root_of(mesh).size() for mesh in meshes) >= everyone.size:
             return everyone
         if to_save:
             # Pipeline stages that saved apart would replace each other's checkpoints.
@@ -131,7 +130,7 @@ class Survey:
                 "the DTensors' mesh has only some of the ranks, so pass the ranks that save "
                 "together as group=, such as torch.distributed.group.WORLD"
             )
-        return Ranks.of_meshes(list(self.meshes.values()))
+        return Ranks.of_meshes(meshes)
 
 
 def _root_of(mesh: Any) -> Any:

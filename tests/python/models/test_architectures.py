@@ -10,7 +10,7 @@ from safetensors.torch import load_file, save_file
 
 import tensorhaul
 from support import assert_same_bits, assert_same_tensors, read_folder, write_folder
-from support.architectures import classes, everything, on_meta, scrambled, table, tiny_config
+from support.architectures import classes, everything, on_meta, saved, scrambled, table, tiny_config
 from support.quantized import block_fp8, fp8_config
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning:test_architectures")
@@ -41,13 +41,6 @@ NOT_BUILT = {
     "xCLIPTextModel",
     "xCLIPVisionModel",
 }
-
-
-def saved(kind, folder):
-    config = tiny_config(kind)
-    model = scrambled(kind(copy.deepcopy(config)))
-    model.save_pretrained(folder)
-    return model, config
 
 
 def assert_loads(kind, folder):

@@ -18,7 +18,7 @@ from torch.distributed.tensor import Shard
 
 import tensorhaul
 from support import HUB_MODEL, assert_same_bits, assert_same_tensors, read_folder
-from support.architectures import logits, scrambled, tiny_config, tiny_llama
+from support.architectures import logits, saved, tiny_llama
 
 ARCHITECTURES = [
     "LlavaForConditionalGeneration",
@@ -57,10 +57,7 @@ def on_exporting_architectures(folder):
 
 def test_sharded_models_are_written_as_by_save_pretrained(tmp_path):
     for name in ARCHITECTURES:
-        kind = getattr(transformers, name)
-        config = tiny_config(kind)
-        model = scrambled(kind(copy.deepcopy(config)))
-        model.save_pretrained(tmp_path / name)
+        model, config = saved(getattr(transformers, name), tmp_path / name)
         torch.save((config, model.state_dict()), tmp_path / f"{name}.pt")
     run_ranks(2, on_exporting_architectures, tmp_path)
 

@@ -1,6 +1,5 @@
 """Whole models on real gloo ranks. Each `on_` function runs on every rank."""
 
-import copy
 import warnings
 
 import pytest
@@ -15,7 +14,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 import tensorhaul
 from support import HUB_MODEL, assert_same_bits
-from support.architectures import everything, logits, on_meta, scrambled, tiny_config, tiny_llama
+from support.architectures import everything, logits, on_meta, saved, tiny_llama
 
 ARCHITECTURES = [
     "LlavaForConditionalGeneration",
@@ -41,10 +40,7 @@ def on_loading_architectures(folder):
 
 def test_rules_apply_under_fsdp(tmp_path):
     for name in ARCHITECTURES:
-        kind = getattr(transformers, name)
-        config = tiny_config(kind)
-        model = scrambled(kind(copy.deepcopy(config)))
-        model.save_pretrained(tmp_path / name)
+        model, config = saved(getattr(transformers, name), tmp_path / name)
         torch.save((config, everything(model)), tmp_path / f"{name}.pt")
     run_ranks(2, on_loading_architectures, tmp_path)
 

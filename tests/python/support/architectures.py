@@ -139,6 +139,14 @@ def scrambled(model):
     return model.eval()
 
 
+def saved(kind, folder):
+    """A tiny, scrambled model that `save_pretrained` has written, and the config that built it."""
+    config = tiny_config(kind)
+    model = scrambled(kind(copy.deepcopy(config)))
+    model.save_pretrained(folder)
+    return model, config
+
+
 def tiny_llama(**settings):
     sizes = {"hidden_size": 16, "intermediate_size": 20, "vocab_size": 31, "num_hidden_layers": 2}
     config = transformers.LlamaConfig(num_attention_heads=2, **sizes | settings)
