@@ -1,4 +1,4 @@
-"""Runs functions on real gloo ranks over loopback, and makes the checkpoints that they load."""
+"""Runs functions on real ranks over loopback, and makes the checkpoints that they load."""
 
 import datetime
 import multiprocessing
@@ -29,14 +29,22 @@ _CONTEXT.set_forkserver_preload(
 PATIENCE = 120
 
 
-def _rank_main(rank, size, store, outcome, function, arguments):
+def _take_gpu(rank):
+    """NCCL lets ranks share a device only if it takes them for machines of their own."""
+    os.environ |= {"NCCL_SOCKET_IFNAME": "lo", "NCCL_IB_DISABLE": "1", "NCCL_HOSTID": str(rank)}
+    torch.cuda.set_device(rank % torch.cuda.device_count())
+
+
+def _rank_main(rank, size, store, backend, outcome, function, arguments):
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "RANK": str(rank), "LOCAL_RANK": str(rank)}
     os.environ["WORLD_SIZE"] = str(size)
     torch.set_num_threads(1)
     torch.manual_seed(0)
     try:
         timeout = datetime.timedelta(hours=1)
-        dist.init_process_group("gloo", f"file://{store}", timeout, size, rank)
+        if backend == "nccl":
+            _take_gpu(rank)
+        dist.init_process_group(backend, f"file://{store}", timeout, size, rank)
         outcome.send((True, function(*arguments)))
     except BaseException:
         outcome.send((False, traceback.format_exc()))
@@ -45,14 +53,14 @@ def _rank_main(rank, size, store, outcome, function, arguments):
     outcome.poll(PATIENCE)
 
 
-def run_ranks(size, function, *arguments, dying=()):
+def run_ranks(size, function, *arguments, dying=(), backend="gloo"):
     """Returns what `function` returned on each rank but the `dying`."""
     with tempfile.TemporaryDirectory() as folder:
         processes, pipes = [], {}
         try:
             for rank in range(size):
                 ours, theirs = _CONTEXT.Pipe()
-                details = rank, size, f"{folder}/store", theirs, function, arguments
+                details = rank, size, f"{folder}/store", backend, theirs, function, arguments
                 processes.append(_CONTEXT.Process(target=_rank_main, args=details))
                 processes[-1].start()
                 theirs.close()

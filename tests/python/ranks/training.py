@@ -53,7 +53,7 @@ def _split(model, mesh):
 class Run:
     """`seed` gives the first weights, so a run that is not restored differs from the one before."""
 
-    def __init__(self, kind, seed, dropout=0.0):
+    def __init__(self, kind, seed, dropout=0.0, device="cpu"):
         torch.manual_seed(seed)
         rank, ranks = dist.get_rank(), dist.get_world_size()
         self.is_pipeline = kind == "pipeline"
@@ -62,13 +62,14 @@ class Run:
         blocks = (
             torch.arange(4).tensor_split(ranks)[rank].tolist() if self.is_pipeline else range(4)
         )
-        self.model = Net(dropout, blocks)
+        self.model = Net(dropout, blocks).to(device)
+        self.device = device
         if kind == "fsdp":
-            _shard(self.model, init_device_mesh("cpu", (ranks,)))
+            _shard(self.model, init_device_mesh(device, (ranks,)))
         elif kind == "hsdp":
-            _shard(self.model, init_device_mesh("cpu", (ranks // 2, 2), mesh_dim_names=("a", "b")))
+            _shard(self.model, init_device_mesh(device, (ranks // 2, 2), mesh_dim_names=("a", "b")))
         elif kind == "fsdp+tp":
-            mesh = init_device_mesh("cpu", (ranks // 2, 2), mesh_dim_names=("dp", "tp"))
+            mesh = init_device_mesh(device, (ranks // 2, 2), mesh_dim_names=("dp", "tp"))
             _split(self.model, mesh["tp"])
             _shard(self.model, mesh["dp"])
             self.part, self.parts = rank // 2, ranks // 2
@@ -77,18 +78,21 @@ class Run:
         else:
             self.part, self.parts = 0, 1
             if kind == "tp":
-                _split(self.model, init_device_mesh("cpu", (ranks,)))
+                _split(self.model, init_device_mesh(device, (ranks,)))
         matrices = [p for p in self.model.parameters() if p.ndim > 1]
         others = [p for p in self.model.parameters() if p.ndim == 1]
         groups = [{"params": matrices}, {"params": others, "weight_decay": 0.0}]
         self.optimizer = torch.optim.AdamW(groups, lr=0.02)
         self.scheduler = torch.optim.lr_scheduler.OneCycleLR(self.optimizer, 0.05, total_steps=12)
         torch.manual_seed(seed + 100 * self.part)
+        generator = torch.default_generator
+        if device == "cuda":
+            generator = torch.cuda.default_generators[torch.cuda.current_device()]
         self.state = {
             "model": self.model,
             "optimizer": self.optimizer,
             "scheduler": self.scheduler,
-            "rng": tensorhaul.PerRank(torch.default_generator),
+            "rng": tensorhaul.PerRank(generator),
             "step": 0,
         }
 
@@ -114,7 +118,7 @@ class Run:
         losses = []
         for _ in range(steps):
             data = torch.Generator().manual_seed(self.state["step"])
-            batch = torch.randn(2, BATCH, WIDTH, generator=data)
+            batch = torch.randn(2, BATCH, WIDTH, generator=data).to(self.device)
             x, target = batch.chunk(self.parts, 1)[self.part].contiguous()
             if self.is_pipeline:
                 loss = self._pipelined(x.clone(), target)
