@@ -56,6 +56,7 @@ Value ValueOf(nb::handle described);
 
 // Each file adds its own part of the module.
 void BindActivations(nb::module_& module);
+void BindBatches(nb::module_& module);
 void BindCheckpoint(nb::module_& module);
 void BindPack(nb::module_& module);
 void BindRuns(nb::module_& module);

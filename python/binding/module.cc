@@ -90,6 +90,7 @@ NB_MODULE(_core, module) {
   BindPack(module);
   BindTree(module);
   BindViews(module);
+  BindBatches(module);
   BindWrite(module);
   BindSave(module);
   BindRuns(module);

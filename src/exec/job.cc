@@ -122,6 +122,7 @@ void Job::ParallelFor(int64_t count, const std::function<void(int64_t, TileBuffe
           use_threads(ReadsInFlight(options_));
           prefetch.fetch(index);
         }
+        if (prefetch.await_turn) prefetch.await_turn(index);
         const BufferPool::Loan loan(pool);
         task(index, loan.buffers());
       }

@@ -27,6 +27,8 @@ struct TileBuffers {
 struct Prefetch {
   std::function<bool(int64_t task)> is_cold{};
   std::function<void(int64_t task)> fetch{};
+  // If set, blocks until the task may run. It has been fetched by then, but holds no buffers.
+  std::function<void(int64_t task)> await_turn{};
 };
 
 // The threads, budget, progress and cancellation of one call.

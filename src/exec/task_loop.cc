@@ -28,7 +28,8 @@ class Tasks {
   Tasks(const std::vector<Work::Item>& items, int64_t task_bytes) : items_(items) {
     int64_t room = 0;
     for (size_t i = 0; i < items.size(); ++i) {
-      const auto [steps, bytes] = items[i];
+      const auto [steps, bytes, stage] = items[i];
+      if (i > 0 && stage != items[i - 1].stage) room = 0;
       for (int64_t step = 0; step < steps;) {
         if (room <= 0) {
           starts_.push_back({i, step});
@@ -44,6 +45,7 @@ class Tasks {
   }
 
   int64_t count() const { return std::ssize(starts_) - 1; }
+  size_t StageOf(int64_t task) const { return items_[starts_[task].item].stage; }
 
   // Calls visit(item, steps) for each item that a task has steps of.
   template <typename Visit>
@@ -87,7 +89,9 @@ void RunWork(const Work& work, Job& job) {
   const auto run = [&](int64_t task, TileBuffers& buffers) {
     const std::unique_ptr<io::Batch> batch = std::move(batch_of(task));
     int64_t done = 0;
+    int64_t step_count = 0;
     tasks.ForEachItem(task, [&](size_t item, const Interval& steps) {
+      step_count += steps.size();
       for (int64_t step = steps.start; step < steps.stop; ++step) {
         done += work.run(item, step, {buffers, *batch, job});
         if (done < kLongTask) continue;
@@ -98,10 +102,15 @@ void RunWork(const Work& work, Job& job) {
     // Stores that bypassed the cache must be seen by whoever gets the result.
     kernels::BestKernels().fence();
     job.AddProgress(done);
+    if (work.count_done) work.count_done(tasks.StageOf(task), step_count);
+  };
+  const auto await_turn = [&](int64_t task) {
+    if (work.await_turn) work.await_turn(tasks.StageOf(task), job);
   };
   job.ParallelFor(tasks.count(), run,
                   {.is_cold = [&](int64_t task) { return batch_of(task)->IsCold(); },
-                   .fetch = [&](int64_t task) { batch_of(task)->Fetch(); }});
+                   .fetch = [&](int64_t task) { batch_of(task)->Fetch(); },
+                   .await_turn = await_turn});
 }
 
 }  // namespace tensorhaul::exec

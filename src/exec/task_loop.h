@@ -24,6 +24,8 @@ struct Work {
   struct Item {
     int64_t steps;
     int64_t bytes;  // Of all its steps together.
+    // No task has steps of two stages. They may not decrease from one item to the next.
+    size_t stage = 0;
   };
 
   std::vector<Item> items{};
@@ -33,6 +35,10 @@ struct Work {
   std::function<void(size_t item, const Interval& steps, io::RangeList&)> add_ranges{};
   io::BatchOptions batch{};  // The job sets the size of its buffers.
   int64_t most_task_bytes = int64_t{2} << 20;
+  // If set, these bracket each task: one blocks until its stage may be worked on, and the other
+  // hears of steps whose results any thread can now see.
+  std::function<void(size_t stage, Job&)> await_turn{};
+  std::function<void(size_t stage, int64_t steps)> count_done{};
 };
 
 // The one loop behind every load, write, scan and copy. It joins neighbouring steps into tasks of

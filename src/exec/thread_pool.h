@@ -25,6 +25,7 @@ class Helpers {
 
   // Starts `work` on more threads, until there are `count` or the process can have no more.
   void GrowTo(int64_t count);
+  bool empty() const { return threads_.empty(); }
 
  private:
   std::function<void()> work_;

@@ -45,7 +45,7 @@ std::unique_ptr<std::byte[]> MakeE2m1Tables(Scales kind, DType dtype) {
     float scale = ExponentValues(kind)[byte];
     if (kind == Scales::kExponent && byte == 255) {
       // 2^128 is no float.
-      for (float& entry : entries) entry *= 2;
+      entries = kDoubledE2m1;
       scale = 0x1p127F;
     }
     MakeTable(entries, scale, dtype, &tables[byte * table_bytes]);
@@ -59,6 +59,19 @@ const std::array<float, 256>& ExponentValues(Scales kind) {
   static constexpr auto kWithNan = Exponents(std::numeric_limits<float>::quiet_NaN());
   static constexpr auto kWithInfinity = Exponents(std::numeric_limits<float>::infinity());
   return kind == Scales::kExponentOrNan ? kWithNan : kWithInfinity;
+}
+
+void WidenExponents(const Encoding& weight, std::span<const std::byte> exponents, uint16_t* out) {
+  std::array<float, 256> scales = ExponentValues(weight.scale_kind);
+  if (weight.codes.table != nullptr) {
+    for (float& scale : scales) scale /= 2;
+    if (weight.scale_kind == Scales::kExponent) scales.back() = 0x1p127F;
+  }
+  std::array<uint16_t, scales.size()> narrow;
+  kernels::BestKernels().narrow(DType::kBF16, scales.data(),
+                                reinterpret_cast<std::byte*>(narrow.data()), scales.size());
+  std::ranges::transform(exponents, out,
+                         [&](std::byte byte) { return narrow[std::to_integer<size_t>(byte)]; });
 }
 
 const std::byte* E2m1Tables(Scales kind, DType dtype) {

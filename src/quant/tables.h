@@ -14,6 +14,18 @@ namespace tensorhaul::quant {
 // The scale that each exponent byte stands for.
 const std::array<float, 256>& ExponentValues(Encoding::Scales kind);
 
+// Twice the E2M1 values. With half the scales they give the same products, and then even 2^128 is
+// a scale that a float can hold.
+inline constexpr CodeTable kDoubledE2m1 = [] {
+  CodeTable values = kE2m1;
+  for (float& value : values) value *= 2;
+  return values;
+}();
+
+// Writes the scales that a weight's exponent bytes stand for as bfloat16, which holds them exactly.
+// Those of 4-bit codes are halved, to go with kDoubledE2m1.
+void WidenExponents(const Encoding& weight, std::span<const std::byte> exponents, uint16_t* out);
+
 // For lookup_nibbles: the scaled E2M1 values in `dtype` (bfloat16, float16 or float32), one table
 // for each exponent byte.
 const std::byte* E2m1Tables(Encoding::Scales kind, DType dtype);

@@ -1,13 +1,14 @@
 """Moves batches to where the core cannot write: devices, and other ranks.
 
-Two buffers take turns, so that one batch is read while the one before it is on its way.
+The core's threads run ahead into a ring of buffers, while this thread sends the full ones on.
 """
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from typing import Any, NamedTuple, TypeAlias
+import contextlib
+import functools
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,11 +16,12 @@ from .. import _core
 from .._dist.communicator import Ranks
 from . import frameworks
 from .frameworks import Array
+from .unpacking import Piece, bytes_of, region_of, unpack, values_at
 
 BATCH_BYTES = 16 << 20
-
-# The position of a destination, a box of it as origin and shape, and the offset in the batch.
-Piece: TypeAlias = tuple[int, list[int], list[int], int]
+RING_BATCHES = 8
+# The batches that are on their way at once, so that one is copied while the last is unpacked.
+LANES = 2
 
 
 class Step(NamedTuple):
@@ -55,20 +57,56 @@ def pinned(size: int) -> torch.Tensor:
     return torch.empty(size, dtype=torch.uint8, device="cpu", pin_memory=True)
 
 
-class _Slot:
-    """A buffer, and what must finish before it is used again."""
+@functools.cache
+def _own_stream(device: torch.device, lane: int) -> Any:
+    """It is kept, since torch holds on to the memory that each stream has used."""
+    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
 
-    def __init__(self, size: int, pin: bool, wire: torch.device) -> None:
-        self.host = pinned(size) if pin else torch.empty(size, dtype=torch.uint8, device="cpu")
-        self.wire = self.host if wire.type == "cpu" else torch.empty_like(self.host, device=wire)
+
+class _Lane:
+    """Carries one batch at a time. On CUDA it has a stream, which follows the caller's."""
+
+    def __init__(self, number: int, devices: Iterable[torch.device], size: int) -> None:
+        self._size = size
+        self._buffers: dict[torch.device, torch.Tensor] = {}
+        self._streams = {one: _own_stream(one, number) for one in devices if one.type == "cuda"}
+        for device, stream in self._streams.items():
+            stream.wait_stream(device_stream(device))
         self.sends: list[tuple[int, Any]] = []
+        # What must finish before the batch's memory is used again.
+        self.queues: dict[torch.device, Any] = {}
         self.events: list[Any] = []
+
+    def on(self, device: torch.device) -> contextlib.AbstractContextManager[Any]:
+        stream = self._streams.get(device)
+        return contextlib.nullcontext() if stream is None else torch.cuda.stream(stream)
+
+    def buffer(self, device: torch.device, size: int) -> torch.Tensor:
+        if device not in self._buffers:
+            self._buffers[device] = torch.empty(self._size, dtype=torch.uint8, device=device)
+        return self._buffers[device][:size]
+
+    def bring(self, data: torch.Tensor, device: torch.device) -> torch.Tensor:
+        if data.device == device:
+            return data
+        return self.buffer(device, len(data)).copy_(data, non_blocking=device.type != "cpu")
+
+    def use(self, device: torch.device) -> bool:
+        """Notes that work is about to be queued there. False if it would block instead."""
+        if (queue := self._streams.get(device) or device_stream(device)) is not None:
+            self.queues[device] = queue
+        return queue is not None
+
+    def record(self) -> None:
+        while self.queues:
+            self.events.append(self.queues.popitem()[1].record_event())
 
     def settle(self, ranks: Ranks) -> None:
         for peer, work in self.sends:
             with ranks.attempt(peer):
                 work.wait()
         with ranks.attempt():
+            self.record()
             for event in self.events:
                 event.synchronize()
         self.sends, self.events = [], []
@@ -86,77 +124,100 @@ class BatchPump:
     def __init__(
         self,
         destinations: Sequence[Array],
-        largest: int,
+        steps: Sequence[Step],
         ranks: Ranks,
         reader: _core.BatchReader | None,
         threads: int | None,
     ) -> None:
+        """Takes the host's memory for all the `steps` that will be run."""
         self._destinations = [_as_tensor(array) for array in destinations]
+        self._devices = [tensor.device for tensor in self._destinations]
         self._ranks = ranks
         self._reader = reader
         self._threads = threads
         self._wire = ranks.device if ranks.sets else torch.device("cpu")
-        devices = {self._wire, *(tensor.device for tensor in self._destinations)}
-        self._queues = {device: device_stream(device) for device in devices}
-        pin = any(queue is not None for queue in self._queues.values())
-        self._slots = [_Slot(largest, pin, self._wire) for _ in range(2)]
+        devices = {self._wire, *self._devices}
+        size = max((step.size for step in steps), default=0)
+        self._lanes = [_Lane(number, devices, size) for number in range(LANES)]
+        # Another rank takes batches from host memory more slowly than one thread reads them.
+        is_slow = ranks.sets and self._wire.type == "cpu"
+        self._depth = LANES if reader is None else LANES + 1 if is_slow else RING_BATCHES
+        pin = any(device_stream(device) is not None for device in devices)
+        self._ring = [
+            pinned(size) if pin else torch.empty(size, dtype=torch.uint8, device="cpu")
+            for _ in steps[: self._depth]
+            if reader is not None or self._wire.type == "cpu"
+        ]
+        if self._wire.type != "cpu":
+            for lane in self._lanes:
+                with lane.on(self._wire):
+                    lane.buffer(self._wire, size)
 
     def run(self, steps: Sequence[Step]) -> None:
         """Returns once all has arrived. Errors are left with the ranks."""
+        places = [self._place(number, step) for number, step in enumerate(steps)]
         try:
+            if self._reader is not None:
+                buffers = [
+                    (s.batch, data.numpy()) for s, (data, _) in zip(steps, places, strict=True)
+                ]
+                with self._ranks.attempt():
+                    self._reader.start(buffers, self._depth - LANES, self._threads)
             for number, step in enumerate(steps):
-                slot = self._slots[number % 2]
-                slot.settle(self._ranks)
-                self._move(step, slot)
+                lane = self._lanes[number % LANES]
+                with lane.on(self._wire):
+                    lane.settle(self._ranks)
+                    self._move(step, *places[number], lane)
         finally:
-            for slot in self._slots:
-                slot.settle(self._ranks)
+            if self._reader is not None:
+                self._reader.stop()
+            for lane in self._lanes:
+                with lane.on(self._wire):
+                    lane.settle(self._ranks)
 
-    def _region(self, piece: Piece) -> torch.Tensor:
-        position, origin, shape, _ = piece
-        tensor = self._destinations[position]
-        for dim, (start, size) in enumerate(zip(origin, shape, strict=True)):
-            if size != tensor.shape[dim]:
-                tensor = tensor.narrow(dim, start, size)
-        return tensor
+    def _place(self, number: int, step: Step) -> tuple[torch.Tensor, bool]:
+        """Where a batch is read or received, and whether that is its destination's own memory."""
+        device = torch.device("cpu") if step.parent is None else self._wire
+        if len(step.pieces) == 1 and self._ranks.sets:
+            region = region_of(step.pieces[0], self._destinations)
+            if region.device == device and region.is_contiguous():
+                return bytes_of(region), True
+        if device.type == "cpu":
+            return self._ring[number % self._depth][: step.size], False
+        return self._lanes[number % LANES].buffer(device, step.size), False
 
-    def _in_place(self, step: Step) -> torch.Tensor | None:
-        """The destination's own bytes, if the batch is just those and can be put there."""
-        if len(step.pieces) != 1 or not self._ranks.sets:
-            return None
-        region = self._region(step.pieces[0])
-        arrives_on = torch.device("cpu") if step.parent is None else self._wire
-        if region.device != arrives_on or not region.is_contiguous():
-            return None
-        return region.as_strided([region.numel()], [1]).view(torch.uint8)
-
-    def _move(self, step: Step, slot: _Slot) -> None:
+    def _move(self, step: Step, data: torch.Tensor, is_in_place: bool, lane: _Lane) -> None:
         ranks = self._ranks
-        in_place = self._in_place(step)
-        data = (slot.host if step.parent is None else slot.wire)[: step.size]
-        data = data if in_place is None else in_place
+        if ranks.sets:
+            lane.use(self._wire)
         if step.parent is not None:
             with ranks.attempt(step.parent):
                 ranks.receive(data, step.parent)
         elif ranks.error is None and self._reader is not None:
             with ranks.attempt():
-                self._reader.read(step.batch, data.numpy(), self._threads)
-        if step.children and data.device != self._wire:
-            data = slot.wire[: step.size].copy_(data, non_blocking=True)
+                self._reader.next()
+        if step.children:
+            data = lane.bring(data, self._wire)
         for child in step.children:
             with ranks.attempt(child):
-                slot.sends.append((child, ranks.start_send(data, child)))
+                lane.sends.append((child, ranks.start_send(data, child)))
         with ranks.attempt():
-            devices = {data.device}
-            if in_place is None and ranks.error is None:
-                devices.update(self._unpack(piece, data) for piece in step.pieces)
-            queues = (self._queues.get(device) for device in devices)
-            slot.events = [queue.record_event() for queue in queues if queue is not None]
+            if not is_in_place and ranks.error is None:
+                self._deliver(data, step.pieces, lane)
+            lane.record()
 
-    def _unpack(self, piece: Piece, data: torch.Tensor) -> torch.device:
-        region = self._region(piece)
-        _, _, shape, offset = piece
-        values = data[offset : offset + math.prod(shape) * region.element_size()]
-        queued = self._queues[region.device] is not None
-        region.copy_(values.view(region.dtype).view(shape), non_blocking=queued)
-        return region.device
+    def _deliver(self, data: torch.Tensor, pieces: Sequence[Piece], lane: _Lane) -> None:
+        by_device: dict[torch.device, list[Piece]] = {}
+        for piece in pieces:
+            by_device.setdefault(self._devices[piece[0]], []).append(piece)
+        for device, own in by_device.items():
+            is_queued = lane.use(device)
+            with lane.on(device):
+                is_encoded = any(piece[-1] is not None for piece in own)
+                if is_encoded or (len(own) > 1 and device.type in ("cpu", "cuda")):
+                    unpack(lane.bring(data, device), own, self._destinations)
+                    continue
+                for piece in own:
+                    region = region_of(piece, self._destinations)
+                    values = values_at(data, piece[3], region.dtype, region.shape)
+                    region.copy_(values, non_blocking=is_queued)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
@@ -40,6 +41,11 @@ def is_staged(array: Array) -> bool:
     return not getattr(array, "is_cpu", True)
 
 
+def dequantizes_itself(staged: Array) -> bool:
+    """Whether its device is sent codes and scales, where the scheme allows it."""
+    return os.environ.get("TENSORHAUL_DEVICE_DEQUANTIZE") == "1"
+
+
 def mark_changed(arrays: Iterable[Array]) -> None:
     """Autograd must learn that what it may have saved has changed."""
     for array in filter(frameworks.is_torch, arrays):
@@ -63,16 +69,16 @@ def _stage(
                 f"{checkpoint.path}: the part wanted of tensor {name!r} has shape {shape}, "
                 f"but its destination has shape {list(destination.shape)}"
             )
-        requests.append((view, check_writable(destination, name), ranges, 0))
-    reader = _core.BatchReader(requests, device_copy.BATCH_BYTES, threads)
+        dtype = check_writable(destination, name)
+        requests.append((view, dtype, ranges, 0, dequantizes_itself(destination)))
+    size = device_copy.BATCH_BYTES
+    reader = _core.BatchReader(requests, size, size // 2, threads)
     [steps] = device_copy.schedule(reader, [(0, i) for i in range(len(reads))], [0], sys.maxsize)[0]
 
     def run() -> None:
         alone = Ranks()
-        largest = max((step.size for step in steps), default=0)
-        device_copy.BatchPump([r.destination for r in reads], largest, alone, reader, threads).run(
-            steps
-        )
+        destinations = [read.destination for read in reads]
+        device_copy.BatchPump(destinations, steps, alone, reader, threads).run(steps)
         alone.agree()
         reader.finish(threads)
 

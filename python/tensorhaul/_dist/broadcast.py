@@ -40,10 +40,14 @@ def _plan(
             views = {i: _core.View(found.checkpoint, parameters[i].name) for i in found.to_read}
             matched[wish] = views, report
         views, report = matched[wish]
-        requests += [(view, parameters[i].dtype, ranges[i], rank) for i, view in views.items()]
+        requests += [
+            (view, parameters[i].dtype, ranges[i], rank, False) for i, view in views.items()
+        ]
         owners += [(rank, i) for i in views]
         reports[rank] = report
-    reader = _core.BatchReader(requests, device_copy.BATCH_BYTES, threads)
+    # All but the smallest pieces travel alone, so that they can go straight to their places.
+    size = device_copy.BATCH_BYTES
+    reader = _core.BatchReader(requests, size, size // 16, threads)
     rounds = device_copy.schedule(reader, owners, list(wishes), transfer.ROUND_BYTES)
     return reader, {rank: _RankSchedule(rounds[rank], report) for rank, report in reports.items()}
 
@@ -86,8 +90,8 @@ def broadcast_into(
         with ranks.attempt():
             ready = targets if prepare is None else prepare(order.report)
             destinations = [target.read.destination for target in ready]
-            largest = max((step.size for steps in order.rounds for step in steps), default=0)
-            mover = device_copy.BatchPump(destinations, largest, ranks, reader, threads)
+            all_steps = [step for steps in order.rounds for step in steps]
+            mover = device_copy.BatchPump(destinations, all_steps, ranks, reader, threads)
     ranks.agree()
     assert order is not None
     for steps in order.rounds:

@@ -83,4 +83,4 @@ def test_a_buffer_is_reused_only_after_its_copy(tmp_path, monkeypatch):
     loaded = tensorhaul.load(tmp_path / "a.pt")
     monkeypatch.undo()
     assert_same_tensors(loaded, saved)
-    assert (buffers, len(queue.copies), queue.most_waiting) == ([1024, 1024], 16, 2)
+    assert (buffers, len(queue.copies), queue.most_waiting) == ([1024] * 8, 16, 2)

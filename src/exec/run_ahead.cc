@@ -1,0 +1,89 @@
+#include "exec/run_ahead.h"
+
+#include <algorithm>
+#include <chrono>
+
+#include "base/fail.h"
+
+namespace tensorhaul::exec {
+namespace {
+
+constexpr std::chrono::milliseconds kPollEvery(10);
+
+int64_t TotalBytes(const Work& work) {
+  int64_t bytes = 0;
+  for (const Work::Item& item : work.items) bytes += item.bytes;
+  return bytes;
+}
+
+}  // namespace
+
+RunAhead::RunAhead(Work work, size_t stages, size_t lead, const JobOptions& options)
+    : work_(std::move(work)),
+      lead_(lead),
+      options_(options),
+      polling_(options, 0),
+      steps_left_(stages) {
+  for (const Work::Item& item : work_.items) steps_left_.at(item.stage) += item.steps;
+  work_.await_turn = [this](size_t stage, Job& job) { AwaitTurn(stage, job); };
+  work_.count_done = [this](size_t stage, int64_t steps) { CountDone(stage, steps); };
+  if (stages > 1) leader_.GrowTo(1);
+}
+
+RunAhead::~RunAhead() {
+  const std::scoped_lock lock(mutex_);
+  stopping_ = true;
+  turn_came_.notify_all();
+}
+
+void RunAhead::Next() {
+  std::unique_lock lock(mutex_);
+  const size_t stage = asked_++;
+  const auto is_over = [&] { return steps_left_.at(stage) == 0 || failure_; };
+  lock.unlock();
+  turn_came_.notify_all();
+  if (leader_.empty()) RunAlone(stage);
+  do {
+    if (lock) lock.unlock();
+    polling_.Poll();
+    lock.lock();
+  } while (!stage_done_.wait_for(lock, kPollEvery, is_over));
+  if (steps_left_[stage] > 0) std::rethrow_exception(failure_);
+}
+
+void RunAhead::RunAll() {
+  try {
+    Job job({.threads = options_.threads, .max_memory = options_.max_memory}, TotalBytes(work_));
+    RunWork(work_, job);
+  } catch (...) {
+    const std::scoped_lock lock(mutex_);
+    failure_ = std::current_exception();
+    stage_done_.notify_one();
+  }
+}
+
+// There is nothing to run ahead of, or the process can have no more threads.
+void RunAhead::RunAlone(size_t stage) {
+  Work own = work_;
+  for (Work::Item& item : own.items) {
+    if (item.stage != stage) item.steps = item.bytes = 0;
+  }
+  Job job(options_, TotalBytes(own));
+  RunWork(own, job);
+}
+
+void RunAhead::AwaitTurn(size_t stage, Job& job) {
+  const auto may_go = [&] { return stopping_ || stage < std::max<size_t>(asked_, 1) + lead_; };
+  std::unique_lock lock(mutex_);
+  // Another task may fail meanwhile, and then this one's turn never comes.
+  while (!turn_came_.wait_for(lock, kPollEvery, may_go)) job.Poll();
+  if (stopping_) Fail(ErrorKind::kCancelled, "", "cancelled");
+}
+
+void RunAhead::CountDone(size_t stage, int64_t steps) {
+  const std::scoped_lock lock(mutex_);
+  steps_left_[stage] -= steps;
+  if (steps_left_[stage] == 0) stage_done_.notify_one();
+}
+
+}  // namespace tensorhaul::exec
