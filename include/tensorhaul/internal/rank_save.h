@@ -64,6 +64,7 @@ class RankSave {
   // Writes this rank's part, and leaves a receipt beside it. Rank 0 waits for all receipts, so it
   // must be cancelled if a rank fails; it then publishes, and only its result is filled in.
   // `exchange` is used only for safetensors, and also after a failure, so that no rank waits.
+  // It and the job's callbacks may be called on another thread.
   WriteResult Run(const Exchange& exchange, const JobOptions& job);
 
  private:

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <mutex>
 #include <thread>
 
 #include "api/collective/roles.h"
@@ -169,7 +170,11 @@ std::vector<size_t> RankSave::HeldInUse() const {
 WriteResult RankSave::Run(const Exchange& exchange, const JobOptions& job) {
   std::vector<std::string> warnings;
   JobOptions writing = job;
-  writing.warn = [&](const std::string& warning) { warnings.push_back(warning); };
+  std::mutex mutex;
+  writing.warn = [&](const std::string& warning) {
+    const std::scoped_lock lock(mutex);
+    warnings.push_back(warning);
+  };
   MessageWriter receipt;
   receipt.String(state_->writer->Write(*state_->output, exchange, writing));
   for (const std::string& warning : warnings) receipt.String(warning);

@@ -1,4 +1,6 @@
 #include <algorithm>
+#include <array>
+#include <future>
 #include <map>
 
 #include "api/collective/roles.h"
@@ -55,6 +57,33 @@ struct Round {
   Parcels sent{};
   Parcels received{};
   Parcels kept{};  // The rank's own fragments of the slabs that it writes.
+
+  int64_t bytes() const { return sent.bytes() + received.bytes() + kept.bytes(); }
+};
+
+// Slabs that a rank can write, each with its route.
+struct ReadySlabs {
+  std::vector<const Route*> routes{};
+  exec::Producers producers{};
+
+  void Add(const Route& route, views::LogicalTensor values) {
+    routes.push_back(&route);
+    producers.push_back(exec::ProduceTensor(std::move(values), route.dtype));
+  }
+};
+
+// Keeps the first failure, and skips the steps after it.
+struct FirstFailure {
+  std::exception_ptr error{};
+
+  template <typename Step>
+  void Attempt(const Step& step) {
+    try {
+      if (!error) step();
+    } catch (...) {
+      error = std::current_exception();
+    }
+  }
 };
 
 class SafetensorsRankWriter final : public RankWriter {
@@ -62,7 +91,10 @@ class SafetensorsRankWriter final : public RankWriter {
   SafetensorsRankWriter(const Holdings& holdings, int64_t rank, SlabOrder order)
       : holdings_(holdings), rank_(rank), order_(std::move(order)), files_(order_.files.size()) {
     for (const Route& route : order_.routes) {
-      if (route.round == Route::kLocal) continue;
+      if (route.round == Route::kLocal) {
+        local_.push_back(&route);
+        continue;
+      }
       Round& round = rounds_[route.round];
       round.routes.push_back(&route);
       for (const plan::Fragment& fragment : route.fragments) {
@@ -71,11 +103,10 @@ class SafetensorsRankWriter final : public RankWriter {
       }
     }
     int64_t most = 0;
-    for (const auto& [number, round] : rounds_) {
-      most = std::max(most, round.sent.bytes() + round.received.bytes() + round.kept.bytes());
-    }
+    for (const auto& [number, round] : rounds_) most = std::max(most, round.bytes());
     // Later, a rank that had no memory would leave the others waiting.
-    memory_ = scratch_.Get(most);
+    std::byte* const memory = scratch_.Get(2 * most);
+    memory_ = {memory, memory + most};
   }
 
   Dims pieces() const override {
@@ -90,17 +121,29 @@ class SafetensorsRankWriter final : public RankWriter {
 
   std::string Write(io::Output& output, const internal::Exchange& exchange,
                     const JobOptions& job) override {
-    Attempt([&] { OpenFiles(output); });
-    for (auto& [number, round] : rounds_) RunRound(round, exchange, job);
-    if (failure_) std::rethrow_exception(failure_);
-    std::vector<const Route*> routes;
-    exec::Producers slabs;
-    for (const Route& route : order_.routes) {
-      if (route.round != Route::kLocal) continue;
-      routes.push_back(&route);
-      slabs.push_back(exec::ProduceTensor(ValuesOf(route.fragments[0]), route.dtype));
+    FirstFailure failure;
+    failure.Attempt([&] { OpenFiles(output); });
+    ReadySlabs ready;
+    size_t turn = 0;
+    size_t local = 0;
+    // While one round is packed and exchanged, the last one's slabs are written, with a share of
+    // those that need no exchange.
+    for (auto& [number, round] : rounds_) {
+      ReadySlabs coming;
+      auto exchanged = std::async(&SafetensorsRankWriter::RunRound, this, std::ref(round),
+                                  memory_.at(turn++ % 2), std::cref(exchange), std::cref(job),
+                                  failure, std::ref(coming));
+      failure.Attempt([&] {
+        for (; local < local_.size() * turn / rounds_.size(); ++local) AddLocal(local, ready);
+        WriteSlabs(ready, job);
+      });
+      const FirstFailure of_round = exchanged.get();
+      if (!failure.error) failure = of_round;
+      ready = std::move(coming);
     }
-    WriteSlabs(routes, slabs, job);
+    if (failure.error) std::rethrow_exception(failure.error);
+    for (; local < local_.size(); ++local) AddLocal(local, ready);
+    WriteSlabs(ready, job);
     for (const auto& file : files_) {
       if (file != nullptr) file->Finish();
     }
@@ -108,30 +151,25 @@ class SafetensorsRankWriter final : public RankWriter {
   }
 
  private:
-  template <typename Step>
-  void Attempt(const Step& step) {
-    try {
-      if (!failure_) step();
-    } catch (...) {
-      failure_ = std::current_exception();
-    }
-  }
-
   std::pair<Parcels*, int64_t> ParcelsFor(Round& round, const Route& route,
                                           const plan::Fragment& fragment) const {
     if (route.writer != rank_) return {&round.sent, route.writer};
     return {fragment.from.rank == rank_ ? &round.kept : &round.received, fragment.from.rank};
   }
 
-  views::LogicalTensor ValuesOf(const plan::Fragment& own) const {
-    return views::Cropped(holdings_.piece(own.from.number).tensor->tensor, own.box);
+  void AddLocal(size_t index, ReadySlabs& slabs) const {
+    const plan::Fragment& own = local_[index]->fragments[0];
+    slabs.Add(*local_[index],
+              views::Cropped(holdings_.piece(own.from.number).tensor->tensor, own.box));
   }
 
   void OpenFiles(io::Output& output) {
     const auto open = [&](size_t f) -> io::OutputFile& {
       const std::string& name = order_.files[f].name;
-      if (files_[f] == nullptr)
-        files_[f] = order_.shares_files ? output.Share(name) : output.Create(name);
+      if (files_[f] != nullptr) return *files_[f];
+      files_[f] = order_.shares_files ? output.Share(name) : output.Create(name);
+      // The exchange needs the CPU time that new pages of the cache would take.
+      if (!order_.shares_files && !rounds_.empty()) files_[f]->BypassCache();
       return *files_[f];
     };
     for (size_t f = 0; f < files_.size(); ++f) {
@@ -144,24 +182,20 @@ class SafetensorsRankWriter final : public RankWriter {
     }
   }
 
-  void RunRound(Round& round, const internal::Exchange& exchange, const JobOptions& job) {
-    const std::vector<Parcel> sent = round.sent.Place(memory_);
-    const std::vector<Parcel> received = round.received.Place(memory_ + round.sent.bytes());
-    round.kept.Place(memory_ + round.sent.bytes() + round.received.bytes());
-    std::vector<const Route*> routes;
-    exec::Producers slabs;
-    Attempt([&] { Pack(round, routes, slabs, job); });
-    try {
-      exchange(sent, received);
-    } catch (...) {
-      if (!failure_) failure_ = std::current_exception();
-    }
-    Attempt([&] { WriteSlabs(routes, slabs, job); });
+  // A rank that has failed still takes part in each exchange, so that no other waits.
+  FirstFailure RunRound(Round& round, std::byte* memory, const internal::Exchange& exchange,
+                        const JobOptions& job, FirstFailure failure, ReadySlabs& slabs) const {
+    const std::vector<Parcel> sent = round.sent.Place(memory);
+    const std::vector<Parcel> received = round.received.Place(memory + round.sent.bytes());
+    round.kept.Place(memory + round.sent.bytes() + round.received.bytes());
+    failure.Attempt([&] { Pack(round, slabs, job); });
+    FirstFailure exchanging;
+    exchanging.Attempt([&] { exchange(sent, received); });
+    return failure.error ? failure : exchanging;
   }
 
   // Copies this rank's fragments into their parcels, and describes the slabs that it will write.
-  void Pack(Round& round, std::vector<const Route*>& routes, exec::Producers& slabs,
-            const JobOptions& job) {
+  void Pack(Round& round, ReadySlabs& slabs, const JobOptions& job) const {
     exec::Job(job, 0).Report();
     plan::Plan packing;
     for (const Route* route : round.routes) {
@@ -180,19 +214,17 @@ class SafetensorsRankWriter final : public RankWriter {
                                std::minus());
       }
       if (route->writer != rank_) continue;
-      routes.push_back(route);
-      slabs.push_back(exec::ProduceTensor(
-          views::LogicalTensor::Of(std::make_shared<const StoredTensor>(std::move(slab))),
-          route->dtype));
+      slabs.Add(*route,
+                views::LogicalTensor::Of(std::make_shared<const StoredTensor>(std::move(slab))));
     }
     exec::RunPlan(std::move(packing), {.check_records = holdings_.verifies(), .checks_begun = true},
                   job);
   }
 
-  void WriteSlabs(std::span<const Route* const> routes, const exec::Producers& slabs,
-                  const JobOptions& options) {
+  void WriteSlabs(const ReadySlabs& slabs, const JobOptions& options) {
+    const std::vector<const Route*>& routes = slabs.routes;
     exec::IntegrityCheck integrity(holdings_.verifies(), /*checks_begun=*/true);
-    exec::Scatter scatter(slabs, integrity);
+    exec::Scatter scatter(slabs.producers, integrity);
     int64_t bytes = 0;
     for (size_t i = 0; i < routes.size(); ++i) {
       bytes += scatter.Add(i, {}, {files_[routes[i]->file].get(), routes[i]->offset});
@@ -206,10 +238,10 @@ class SafetensorsRankWriter final : public RankWriter {
   int64_t rank_;
   SlabOrder order_;
   std::vector<std::unique_ptr<io::OutputFile>> files_;  // Null for those that it does not write.
+  std::vector<const Route*> local_;
   std::map<int64_t, Round> rounds_;
   Scratch scratch_;
-  std::byte* memory_ = nullptr;
-  std::exception_ptr failure_;
+  std::array<std::byte*, 2> memory_{};  // The rounds take turns.
 };
 
 }  // namespace
