@@ -72,6 +72,7 @@ auto HeldByDTensor(const Sharding& spelled, const Dims& shard_order) {
 
 void BindMatch(nb::module_& module) {
   module.def("subtree", &internal::Subtree, "checkpoint"_a, "path"_a, Released());
+  module.def("inserted_parts", &internal::InsertedParts);
   module.def("unwrapped_name", &internal::UnwrappedName, "name"_a);
   module.def("name_in_base_model", &internal::NameInBaseModel, "name"_a);
   module.def("held_by_dtensor", HeldByDTensor, "spelled"_a, "shard_order"_a);

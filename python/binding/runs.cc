@@ -2,6 +2,8 @@
 
 #include <nanobind/stl/variant.h>
 
+#include <cstdlib>
+
 #include "common.h"
 #include "tensorhaul/internal/dcp_writer.h"
 
@@ -30,6 +32,15 @@ std::vector<std::tuple<std::string, int64_t, int64_t>> WriteItems(
   return places;
 }
 
+// Python's exit handlers cannot change the status. glibc's may, and the others still run.
+void FailAtExit() {
+  on_exit(
+      [](int status, void*) {
+        if (status == EXIT_SUCCESS) std::exit(EXIT_FAILURE);
+      },
+      nullptr);
+}
+
 }  // namespace
 
 void BindRuns(nb::module_& module) {
@@ -40,6 +51,8 @@ void BindRuns(nb::module_& module) {
       },
       "path"_a, "threads"_a.none(), Released());
   module.def("key_types_of", internal::KeyTypesOf, "checkpoint"_a);
+  module.def("tensor_types_of", internal::TensorTypesOf, "checkpoint"_a);
+  module.def("fail_at_exit", FailAtExit);
   module.def("is_sharded", internal::IsSharded, "checkpoint"_a, "name"_a);
 
   nb::class_<internal::Step>(module, "Step")

@@ -22,7 +22,11 @@ Checkpoint OpenToRestore(const std::filesystem::path& path, const JobOptions& jo
 }
 
 const std::map<std::string, std::string>& KeyTypesOf(const Checkpoint& checkpoint) {
-  return checkpoint.state().source->catalog.key_types;
+  return checkpoint.state().source->catalog.lost_types.keys;
+}
+
+const std::map<std::string, std::string>& TensorTypesOf(const Checkpoint& checkpoint) {
+  return checkpoint.state().source->catalog.lost_types.tensors;
 }
 
 bool IsSharded(const Checkpoint& checkpoint, std::string_view name) {

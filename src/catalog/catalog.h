@@ -139,6 +139,13 @@ inline constexpr std::string_view kInsideWrapper = ".3.";
 inline constexpr std::string_view kFormatNote = "_format";
 inline constexpr std::string_view kScaleNote = "_scale";
 
+// Python's names for the types that a format does not keep, by dotted path.
+struct LostTypes {
+  std::map<std::string, std::string> keys{};  // Those that have become strings.
+  // "ndarray", or "DTensor" for one that a rank held whole.
+  std::map<std::string, std::string> tensors{};
+};
+
 // All that a format knows of a checkpoint.
 struct Catalog {
   std::string format;
@@ -149,9 +156,7 @@ struct Catalog {
   std::vector<std::string> warnings;
   // What was saved, with each tensor by its name; null for a format that holds only tensors.
   std::shared_ptr<const Value> tree;
-  // For a format that turns every key into a string: Python's name for the type that a key had
-  // before, by the key's dotted path.
-  std::map<std::string, std::string> key_types;
+  LostTypes lost_types;
 
   // The model's config.json, or null, and the file that it came from.
   Json config;

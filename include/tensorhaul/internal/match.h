@@ -19,6 +19,8 @@ namespace tensorhaul::internal {
 // The tensors under a dotted path, with that taken off their names. Throws if there are none.
 Checkpoint Subtree(const Checkpoint& checkpoint, const std::string& path);
 
+// What torch.compile, activation checkpointing and FSDP insert into names, each with its dot.
+std::vector<std::string> InsertedParts();
 // A name, or a path that ends in a dot, without what wrappers of modules have added to it.
 std::string UnwrappedName(std::string_view name);
 // That, and without the part that PEFT adds when it makes a trainable copy of a module.

@@ -17,6 +17,8 @@ Checkpoint OpenToRestore(const std::filesystem::path& path, const JobOptions& jo
 
 // For each key that the format had to turn into a string, by its dotted path: the type that it had.
 const std::map<std::string, std::string>& KeyTypesOf(const Checkpoint& checkpoint);
+// Likewise "ndarray" for each NumPy array, and "DTensor" for each that one rank held whole.
+const std::map<std::string, std::string>& TensorTypesOf(const Checkpoint& checkpoint);
 
 // Whether the files hold a tensor in several chunks.
 bool IsSharded(const Checkpoint& checkpoint, std::string_view name);

@@ -6,9 +6,10 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from .. import _core
 from .._arrays.frameworks import is_instance
 
-_INSERTED = re.compile(r"(?<![^.])(_orig_mod|_checkpoint_wrapped_module|_fsdp_wrapped_module)\.")
+_INSERTED = re.compile(f"(?<![^.])({'|'.join(map(re.escape, _core.inserted_parts()))})")
 
 
 def is_ddp(module: Any) -> bool:

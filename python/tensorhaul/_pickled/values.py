@@ -34,7 +34,7 @@ class Node(NamedTuple):
     items: Sequence[Any]
     text: str = ""
     attributes: Sequence[Any] = ()
-    levels: int = 0
+    integer: int = 0
     is_parameter: bool = False
     requires_grad: bool = False
 
@@ -55,7 +55,7 @@ class _Builder:
         if node.kind == "global":
             return revive(Opaque(node.text), self._torch)
         if node.kind == "cycle":
-            outer = self._enclosing[-node.levels] if node.levels <= len(self._enclosing) else None
+            outer = self._enclosing[-node.integer] if node.levels <= len(self._enclosing) else None
             self._in_cycle.add(id(outer))
             return Opaque("builtins:Ellipsis") if outer is None else outer
         # A tuple does not exist until its items do, so nothing in it can refer back to it.
@@ -131,7 +131,9 @@ class _Describer:
         if type(value) in _SCALARS:
             return value
         if id(value) in self._enclosing:
-            return Node("cycle", [], levels=len(self._enclosing) - self._enclosing.index(id(value)))
+            return Node(
+                "cycle", [], integer=len(self._enclosing) - self._enclosing.index(id(value))
+            )
         self._enclosing.append(id(value))
         node = self._composite(value)
         self._enclosing.pop()
@@ -188,9 +190,17 @@ class _Describer:
             [],
             name,
             self._flat(getattr(tensor, "__dict__", {}).items()),
+            _type_number(tensor),
             is_parameter=torch is not None and isinstance(tensor, torch.nn.Parameter),
             requires_grad=bool(getattr(tensor, "requires_grad", False)),
         )
+
+
+def _type_number(tensor: Any) -> int:
+    """What DCP notes, since a file shows neither an array nor a DTensor that is in one piece."""
+    if not frameworks.is_torch(tensor):
+        return 1
+    return 2 if frameworks.is_dtensor(tensor) and tensor._local_tensor.shape == tensor.shape else 0
 
 
 def _is_torch_leaf(leaf: Any) -> bool:

@@ -6,12 +6,14 @@ import atexit
 import concurrent.futures
 import contextlib
 import ctypes
+import multiprocessing.util
 import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from .. import _core
 from .._arrays.staging import Staging
 from .._errors import Error
 
@@ -93,6 +95,9 @@ class _Process:
     ) -> None:
         """Runs a save on a thread, which a normal exit waits for."""
         work = _Work(future, run, cancel)
+        if self.last is None and multiprocessing.parent_process() is not None:
+            # A forked child of multiprocessing runs these, and none of the exit handlers.
+            multiprocessing.util.Finalize(None, _report_at_exit, exitpriority=0)
         try:
             self.last, self.work = future, work
             if threading.main_thread().is_alive():
@@ -149,6 +154,10 @@ def _report_at_exit() -> None:
             process.work.cancel()
     if error := process.unheard_failure():
         print(f"tensorhaul: {error}", file=sys.stderr)
+        _core.fail_at_exit()
+        # That is how a child of multiprocessing ends.
+        leave = os._exit
+        os._exit = lambda status: leave(status or 1)
 
 
 os.register_at_fork(after_in_child=_forget_in_child)

@@ -59,6 +59,7 @@ class Saved:
             self._layouts[tuple(one.shape)][id(one.device_mesh), one.placements] = one
         self._torch = sys.modules.get("torch")
         self._key_types = _core.key_types_of(checkpoint)
+        self._tensor_types = _core.tensor_types_of(checkpoint)
         self.tree = build_tree(checkpoint, lambda node: SavedTensor(node.text), self._torch)
         if self._key_types:
             try:
@@ -127,7 +128,9 @@ class Saved:
     def _new_array(self, tensor: SavedTensor, like: Any, reads_now: bool) -> Array:
         if not reads_now and (sharded := self._new_dtensor(tensor)) is not None:
             return self.into(sharded, tensor)
-        is_numpy = self._torch is None or frameworks.is_numeric_numpy(like)
+        was_numpy = self._tensor_types.get(tensor.name) == "ndarray"
+        stays_numpy = was_numpy and not frameworks.is_torch(like)
+        is_numpy = self._torch is None or frameworks.is_numeric_numpy(like) or stays_numpy
         name = "numpy" if is_numpy else "torch"
         device = like.device if frameworks.is_torch(like) else "cpu"
         array = frameworks.named(name).empty(
@@ -139,10 +142,11 @@ class Saved:
         return array
 
     def _new_dtensor(self, tensor: SavedTensor) -> Any:
-        """For a tensor that was sharded or is a moment, if the state has DTensors of its shape."""
+        """For a tensor that was one or is a moment, if the state has DTensors of its shape."""
         alike = self._layouts.get(self.shape_of(tensor))
-        is_moment = tensor.name.rpartition(".")[2] in MOMENTS
-        if not alike or not (is_moment or _core.is_sharded(self.checkpoint, tensor.name)):
+        kind = self._tensor_types.get(tensor.name)
+        is_known = kind == "DTensor" if kind else tensor.name.rpartition(".")[2] in MOMENTS
+        if not alike or not (is_known or _core.is_sharded(self.checkpoint, tensor.name)):
             return None
         if len(alike) > 1:
             raise InvalidArgumentError(

@@ -56,7 +56,7 @@ class DcpCoordinator final : public Coordinator {
     Layout layout;
     layout.push_back(FileLayout::OfText(
         ".metadata",
-        formats::dcp::WriteMetadata(listed, input_.options.metadata, roster_.key_types())));
+        formats::dcp::WriteMetadata(listed, input_.options.metadata, roster_.lost_types())));
     exec::WriteLayout(std::move(layout), {}, output, false, job);
   }
 

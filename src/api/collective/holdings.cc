@@ -118,8 +118,10 @@ internal::Copies Holdings::CopiesOf(const views::LogicalTensor& tensor) const {
 }
 
 void Holdings::List(MessageWriter& manifest) const {
-  manifest.Int(std::ssize(flat_.key_types));
-  for (const auto& [path, type] : flat_.key_types) manifest.String(path).String(type);
+  for (const auto* types : {&flat_.lost_types.keys, &flat_.lost_types.tensors}) {
+    manifest.Int(std::ssize(*types));
+    for (const auto& [path, type] : *types) manifest.String(path).String(type);
+  }
   for (size_t i = 0; i < flat_.items.size(); ++i) {
     const auto& [name, path, value] = flat_.items[i];
     const auto [first, end] = numbers_[i];

@@ -37,9 +37,11 @@ bool MustCompare(const Entry& entry, const plan::Piece& piece) {
 }  // namespace
 
 void Roster::Add(int64_t rank, MessageReader& manifest) {
-  for (int64_t left = manifest.Int(); left > 0; --left) {
-    std::string& type = key_types_[std::string(manifest.String())];
-    type = manifest.String();
+  for (auto* types : {&lost_types_.keys, &lost_types_.tensors}) {
+    for (int64_t left = manifest.Int(); left > 0; --left) {
+      std::string& type = (*types)[std::string(manifest.String())];
+      type = manifest.String();
+    }
   }
   while (!manifest.at_end()) {
     const std::string_view name = manifest.String();

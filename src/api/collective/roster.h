@@ -1,7 +1,6 @@
 #pragma once
 
 #include <deque>
-#include <map>
 #include <span>
 #include <string>
 #include <unordered_map>
@@ -41,7 +40,7 @@ class Roster {
   void Settle(std::span<const Dims> checksums, std::vector<std::string>& warnings);
 
   const std::deque<Entry>& entries() const { return entries_; }
-  const std::map<std::string, std::string>& key_types() const { return key_types_; }
+  const LostTypes& lost_types() const { return lost_types_; }
 
  private:
   void AddTensor(Entry& entry, int32_t rank, MessageReader& manifest) const;
@@ -52,7 +51,7 @@ class Roster {
   int64_t ranks_;
   std::deque<Entry> entries_;
   std::unordered_map<std::string_view, Entry*> by_name_;
-  std::map<std::string, std::string> key_types_;
+  LostTypes lost_types_;
 };
 
 }  // namespace tensorhaul::api

@@ -140,6 +140,10 @@ Checkpoint Subtree(const Checkpoint& checkpoint, const std::string& path) {
   return api::Composed(checkpoint.state().source, std::move(tensors));
 }
 
+std::vector<std::string> InsertedParts() {
+  return {model::kInsertedParts.begin(), model::kInsertedParts.end()};
+}
+
 std::string UnwrappedName(std::string_view name) { return model::Unwrapped(name); }
 
 std::string NameInBaseModel(std::string_view name) {

@@ -35,7 +35,10 @@ class Flattener {
     }
     std::unordered_set<std::string> placed;
     for (FlatItem& item : flat_.items) {
-      VisitTensors(item.value, "", [&](Value& tensor, const auto&) { placed.insert(tensor.text); });
+      VisitTensors(item.value, "", [&](Value& tensor, const auto&) {
+        placed.insert(tensor.text);
+        NoteType(tensor);
+      });
     }
     for (const std::string& name : tensors) {
       if (!placed.contains(name)) Visit(Value::TensorNamed(name), "", Value::String(name));
@@ -46,6 +49,11 @@ class Flattener {
  private:
   std::string NameOf(const std::string& parent, const Value& key) const {
     return (path_.empty() ? "" : parent + ".") + KeyName(key, 0);
+  }
+
+  void NoteType(const Value& tensor) {
+    if (tensor.integer == 1) flat_.lost_types.tensors[tensor.text] = "ndarray";
+    if (tensor.integer == 2) flat_.lost_types.tensors[tensor.text] = "DTensor";
   }
 
   void NoteKeys(const std::vector<Value>& entries, const std::string& name) {
@@ -59,7 +67,7 @@ class Flattener {
       }
       if (entries[i].kind == Kind::kString) continue;
       all_strings = false;
-      flat_.key_types[NameOf(name, entries[i])] = TypeName(entries[i]);
+      flat_.lost_types.keys[NameOf(name, entries[i])] = TypeName(entries[i]);
     }
     if (!all_strings) flat_.respelled.push_back(dict);
   }
@@ -83,6 +91,7 @@ class Flattener {
     if (IsEntered(value)) {
       Enter(value, name);
     } else if (names_.insert(name).second) {
+      if (value.kind == Kind::kTensor) NoteType(value);
       flat_.items.push_back(
           {name, path_, value.kind == Kind::kTensor ? Value::TensorNamed(value.text) : value});
     } else {

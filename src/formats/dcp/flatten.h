@@ -1,9 +1,9 @@
 #pragma once
 
-#include <map>
 #include <string>
 #include <vector>
 
+#include "catalog/catalog.h"
 #include "tensorhaul/value.h"
 
 namespace tensorhaul::formats::dcp {
@@ -17,12 +17,13 @@ struct FlatItem {
 
 struct FlatTree {
   std::vector<FlatItem> items{};
-  std::map<std::string, std::string> key_types{};  // As a Catalog has them.
-  std::vector<std::string> respelled{};            // The dicts with keys that are no strings.
+  LostTypes lost_types{};
+  std::vector<std::string> respelled{};  // The dicts with keys that are no strings.
 };
 
 // Flattens a tree as torch's default planner does. DCP has no place for the attributes of a tensor
-// or a dict, so those of `tensors` that would be lost get top-level keys.
+// or a dict, so those of `tensors` that would be lost get top-level keys. The `integer` of a
+// tensor's node may say what it was in Python: 1 for an ndarray, and 2 for a DTensor.
 FlatTree Flatten(const Value& tree, const std::vector<std::string>& tensors);
 
 }  // namespace tensorhaul::formats::dcp

@@ -34,6 +34,7 @@ class Metadata {
   const pickle::Node& entries() const { return document_.root()["state_dict_metadata"]; }
   const pickle::Node& own_metadata() const { return document_.root()["tensorhaul_metadata"]; }
   const pickle::Node& key_types() const { return document_.root()["tensorhaul_key_types"]; }
+  const pickle::Node& tensor_types() const { return document_.root()["tensorhaul_tensor_types"]; }
 
   // Throws unless the node is a string of a sensible length.
   std::string_view Name(const pickle::Node& node) const;

@@ -25,7 +25,7 @@ std::string ChecksumOf(std::string_view pickle) {
 class MetadataWriter {
  public:
   std::string Run(std::span<const Listed> entries, const Strings& metadata,
-                  const Strings& key_types) {
+                  const LostTypes& types) {
     Begin("metadata:Metadata").String("state_dict_metadata").Emit(Op::kEmptyDict).Mark();
     for (const Listed& entry : entries) Description(entry);
     out_.Emit(Op::kSetItems).String("planner_data").Emit(Op::kEmptyDict).Mark();
@@ -40,7 +40,8 @@ class MetadataWriter {
     for (const Listed& entry : entries) Locations(entry);
     out_.String("storage_meta").None().String("version").String("1.0.0");
     OwnField("tensorhaul_metadata", metadata);
-    OwnField("tensorhaul_key_types", key_types);
+    OwnField("tensorhaul_key_types", types.keys);
+    OwnField("tensorhaul_tensor_types", types.tensors);
     return End().Finish();
   }
 
@@ -139,8 +140,8 @@ std::string WithChecksum(std::string pickle) {
 }
 
 std::string WriteMetadata(std::span<const Listed> entries, const Strings& metadata,
-                          const Strings& key_types) {
-  return WithChecksum(MetadataWriter().Run(entries, metadata, key_types));
+                          const LostTypes& types) {
+  return WithChecksum(MetadataWriter().Run(entries, metadata, types));
 }
 
 bool PassesChecksum(std::string_view contents) {

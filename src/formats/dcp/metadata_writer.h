@@ -8,6 +8,7 @@
 #include <vector>
 
 #include "base/dims.h"
+#include "catalog/catalog.h"
 #include "tensorhaul/dtype.h"
 #include "tensorhaul/value.h"
 
@@ -36,7 +37,7 @@ struct Listed {
 std::string WithChecksum(std::string pickle);
 std::string WriteMetadata(std::span<const Listed> entries,
                           const std::map<std::string, std::string>& metadata,
-                          const std::map<std::string, std::string>& key_types);
+                          const LostTypes& types);
 
 // False if the contents of a metadata file end in a checksum that is not theirs.
 bool PassesChecksum(std::string_view contents);

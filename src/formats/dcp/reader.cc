@@ -39,7 +39,8 @@ class Assembler {
     const Metadata& metadata = metadata_.emplace_back(file);
     budget_ += metadata.size();
     AddStrings(metadata, metadata.own_metadata(), catalog_.metadata);
-    AddStrings(metadata, metadata.key_types(), catalog_.key_types);
+    AddStrings(metadata, metadata.key_types(), catalog_.lost_types.keys);
+    AddStrings(metadata, metadata.tensor_types(), catalog_.lost_types.tensors);
     const Node& entries = metadata.entries();
     for (size_t i = 0; i < entries.items.size(); i += 2) {
       const std::string name(metadata.Name(*entries.items[i]));

@@ -56,7 +56,7 @@ Layout LayOutFolder(const Value& tree, std::span<const TensorSpec> specs,
   }
   Layout layout = files.Finish(/*is_of_a_run=*/false);
   layout.push_back(
-      FileLayout::OfText(".metadata", WriteMetadata(entries, metadata, flat.key_types)));
+      FileLayout::OfText(".metadata", WriteMetadata(entries, metadata, flat.lost_types)));
   return layout;
 }
 

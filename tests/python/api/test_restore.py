@@ -357,3 +357,16 @@ def test_the_usual_names_of_pickles_get_a_pickle_unless_a_folder_has_them(tmp_pa
         tensorhaul.save(tensors, folder, "safetensors")
     tensorhaul.save(tensors, folder)
     assert (folder / "model.safetensors").is_file()
+
+
+@pytest.mark.parametrize("in_background", [False, True])
+def test_arrays_come_back_as_arrays_where_the_state_had_none(tmp_path, in_background):
+    saved = {"means": {"a": np.arange(5.0), "pair": (np.ones((2, 3), np.int16), 7)}}
+    if in_background:
+        tensorhaul.save_async(saved, tmp_path / "step", "dcp").result()
+    else:
+        tensorhaul.save(saved, tmp_path / "step", "dcp")
+    tensorhaul.restore(state := {"means": {}}, tmp_path / "step")
+    for array in state["means"]["a"], state["means"]["pair"][0]:
+        assert type(array) is np.ndarray
+    np.testing.assert_equal(state, saved)

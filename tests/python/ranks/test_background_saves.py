@@ -117,12 +117,29 @@ atexit.register(tensorhaul.CheckpointManager("run").save, 1, {"a": numpy.arange(
     assert tensorhaul.load(tmp_path / "run/step-1")["a"].tolist() == [0, 1, 2, 3, 4]
 
 
-def test_a_failure_that_nobody_asked_for_is_printed_at_exit(tmp_path):
+@pytest.mark.parametrize(
+    ("ending", "status"),
+    [
+        ("fail()", 1),
+        ("fail(); sys.exit(3)", 3),
+        (
+            "(child := forks.Process(target=fail)).start(); child.join(); exit(2 * child.exitcode)",
+            2,
+        ),
+    ],
+)
+def test_a_failure_that_nobody_asked_for_fails_the_exit(tmp_path, ending, status):
     body = """
-resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
-tensorhaul.save_async({"a": numpy.arange(1000)}, "a.pt")
+import atexit, multiprocessing
+forks = multiprocessing.get_context("fork")
+atexit.register(print, "other handlers run")
+def fail():
+    resource.setrlimit(resource.RLIMIT_FSIZE, (1000, 1000))
+    tensorhaul.save_async({"a": numpy.arange(1000)}, "a.pt")
 """
-    assert "a.pt failed: " in run_script(body, tmp_path).stderr
+    result = run_script(body + ending, tmp_path)
+    assert result.stderr.count("a.pt failed: ") == 1
+    assert (result.returncode, result.stdout) == (status, "other handlers run\n")
     assert os.listdir(tmp_path) == []
 
 

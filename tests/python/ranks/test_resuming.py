@@ -12,8 +12,10 @@ import torch.distributed.checkpoint as dcp
 import transformers
 from rank_support import run_ranks
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_state_dict, set_state_dict
+from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
-from training import Run
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from training import Run, whole
 
 import tensorhaul
 from support import HUB_MODEL
@@ -156,6 +158,24 @@ def on_wrapping(folder):
 
 def test_a_model_and_its_optimizer_within_an_object(tmp_path):
     run_ranks(2, on_wrapping, tmp_path)
+
+
+def on_gaining_averages(folder):
+    mesh = init_device_mesh("cpu", (2,))
+    # Of the first, one rank holds all, and of the second both do.
+    layouts = {"row": ((1, 5), Shard(0)), "copy": ((3, 4), Replicate()), "cut": ((6, 2), Shard(1))}
+    model = {k: distribute_tensor(torch.randn(s), mesh, [how]) for k, (s, how) in layouts.items()}
+    averages = {name: tensor / 2 for name, tensor in model.items()} | {"plain": torch.ones(3, 4)}
+    tensorhaul.save({"model": model, "averages": averages}, folder, "dcp")
+    tensorhaul.restore(state := {"model": model, "averages": {}}, folder)
+    for name, tensor in averages.items():
+        restored = state["averages"][name]
+        assert getattr(restored, "placements", None) == getattr(tensor, "placements", None), name
+        assert torch.equal(whole(restored), whole(tensor))
+
+
+def test_new_tensors_are_dtensors_if_they_were(tmp_path):
+    run_ranks(2, on_gaining_averages, tmp_path / "step")
 
 
 def on_every_optimizer(folder):
