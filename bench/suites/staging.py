@@ -14,6 +14,16 @@ from tensorhaul._arrays import device_copy, transfer
 WORKS = {"32 tensors, 1 GiB": (32, (4096, 4096)), "3,000 tensors, 0.4 GiB": (3000, (128, 576))}
 
 
+class IdleQueue:
+    """Stands for a device's queue, and for its events."""
+
+    def record_event(self) -> "IdleQueue":
+        return self
+
+    def synchronize(self) -> None:
+        pass
+
+
 def compare(work: str, path: Path, count: int, shape: tuple[int, int]) -> list[Row]:
     first = torch.randn(shape).bfloat16()
     saved = {f"layers.{i}.weight": first + i for i in range(count)}
@@ -31,16 +41,20 @@ def compare(work: str, path: Path, count: int, shape: tuple[int, int]) -> list[R
         ring.append(ring.pop(0))
         return ring[-1][:size]
 
-    with (
-        mock.patch.object(transfer, "is_staged", lambda _: True),
-        mock.patch.object(device_copy, "device_stream", lambda _: mock.Mock()),
-        mock.patch.object(device_copy, "pinned", kept),
-    ):
-        load()
-        check_equal(targets, saved)
-        with mock.patch.object(device_copy.BatchPump, "_deliver", lambda *_: None):
-            own = best_seconds(load, repeats=15)
-    return versus(work, own, {"`load_into` on the CPU": best_seconds(load, repeats=15)})
+    def load_in_batches(discards: bool = True) -> None:
+        pump = device_copy.BatchPump
+        with (
+            mock.patch.object(transfer, "is_staged", lambda _: True),
+            mock.patch.multiple(device_copy, device_stream=lambda _: IdleQueue(), pinned=kept),
+            mock.patch.object(pump, "_deliver", (lambda *_: None) if discards else pump._deliver),
+        ):
+            load()
+
+    load_in_batches(discards=False)
+    check_equal(targets, saved)
+    turns = [(best_seconds(load_in_batches, 3), best_seconds(load, 3)) for _ in range(10)]
+    own, peer = map(min, zip(*turns, strict=True))
+    return versus(work, own, {"`load_into` on the CPU": peer})
 
 
 def run(folder: Path) -> Iterator[Row]:

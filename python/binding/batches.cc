@@ -10,12 +10,14 @@ namespace {
 using internal::BatchReader;
 
 // As a BatchRequest.
-using RequestFields = std::tuple<View, std::string, std::optional<Ranges>, int64_t, bool>;
+using RequestFields =
+    std::tuple<View, std::string, std::optional<Ranges>, int64_t, bool, std::optional<Dims>>;
 // As a BatchReader::Encoded.
 using EncodedFields =
     std::tuple<Dims, Dims, std::string_view, std::vector<float>, std::string_view, int64_t>;
-// A destination, an origin, a shape, an offset and an encoding.
-using PieceFields = std::tuple<size_t, Dims, Dims, int64_t, std::optional<EncodedFields>>;
+// A destination, an origin with a shape unless it is whole, an offset and an encoding.
+using PieceFields =
+    std::tuple<size_t, std::optional<std::pair<Dims, Dims>>, int64_t, std::optional<EncodedFields>>;
 // A batch, its size, the parent, the children and the pieces.
 using StepFields =
     std::tuple<size_t, int64_t, std::optional<int64_t>, Dims, std::vector<PieceFields>>;
@@ -31,8 +33,9 @@ void InitBatchReader(BoundBatchReader* self, const std::vector<RequestFields>& f
                      int64_t batch_bytes, int64_t small_bytes, std::optional<int> threads) {
   std::vector<internal::BatchRequest> requests;
   requests.reserve(fields.size());
-  for (const auto& [view, dtype, ranges, receiver, may_stay_encoded] : fields) {
-    requests.push_back({view, ParseDType(dtype), ToSelection(ranges), receiver, may_stay_encoded});
+  for (const auto& [view, dtype, ranges, receiver, may_stay_encoded, shape] : fields) {
+    requests.push_back(
+        {view, ParseDType(dtype), ToSelection(ranges), receiver, may_stay_encoded, shape});
   }
   const nb::gil_scoped_release released;
   BatchReader reader(requests, {batch_bytes, small_bytes}, MakeJob(threads));
@@ -50,7 +53,8 @@ StepFields FieldsOf(const internal::BroadcastStep& step) {
   std::vector<PieceFields> pieces;
   pieces.reserve(step.pieces.size());
   for (const auto& [destination, origin, shape, offset, encoded] : step.pieces) {
-    pieces.emplace_back(destination, origin, shape, offset, FieldsOfEncoded(encoded));
+    auto box = shape.empty() ? std::nullopt : std::optional(std::pair(origin, shape));
+    pieces.emplace_back(destination, std::move(box), offset, FieldsOfEncoded(encoded));
   }
   return {step.batch, step.bytes, step.parent, step.children, std::move(pieces)};
 }

@@ -1,7 +1,5 @@
 #include "exec/reader.h"
 
-#include <algorithm>
-
 #include "base/fail.h"
 #include "base/thresholds.h"
 #include "exec/tile.h"
@@ -21,6 +19,13 @@ int64_t RunNamedTile(const plan::Copy& copy, int64_t index, const TileContext& c
                 error.system_error());
   }
   return ElementCount(tile.shape) * ElementSize(copy.destination_dtype);
+}
+
+void RunCopies(const plan::Plan& plan, const TileContext& context) {
+  context.step.job.Poll();
+  for (const plan::Copy& copy : plan) {
+    for (int64_t i = 0, count = copy.TileCount(); i < count; ++i) RunNamedTile(copy, i, context);
+  }
 }
 
 }  // namespace
@@ -64,19 +69,18 @@ std::span<const std::byte> ReadBox(const views::LogicalTensor& tensor, const Box
       found = FindWhole(plan, lasting);
       if (found != nullptr) return false;
     }
-    step.job.Poll();
-    for (const plan::Copy& copy : plan) {
-      for (int64_t i = 0, count = copy.TileCount(); i < count; ++i) RunNamedTile(copy, i, context);
-    }
+    RunCopies(plan, context);
     return true;
   });
   return {found != nullptr ? found : buffer, static_cast<size_t>(bytes)};
 }
 
 void CopyBox(const views::LogicalTensor& tensor, const Box& box, DType dtype, std::byte* out,
-             const StepContext& step, IntegrityCheck& integrity) {
-  const auto bytes = ReadBox(tensor, box, dtype, out, step, integrity);
-  if (bytes.data() != out) std::ranges::copy(bytes, out);
+             const StepContext& step, IntegrityCheck& integrity, bool non_temporal) {
+  plan::PlanInPieces(tensor, box, dtype, out, [&](const plan::Plan& plan) {
+    RunCopies(plan, {step, integrity, non_temporal});
+    return true;
+  });
 }
 
 }  // namespace tensorhaul::exec

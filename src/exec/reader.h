@@ -23,8 +23,8 @@ std::span<const std::byte> ReadBox(const views::LogicalTensor& tensor, const Box
                                    std::byte* buffer, const StepContext& step,
                                    IntegrityCheck& integrity);
 
-// The same, but the bytes always end up in `out`.
+// The same, but the bytes always end up in `out`; with `non_temporal`, past the cache.
 void CopyBox(const views::LogicalTensor& tensor, const Box& box, DType dtype, std::byte* out,
-             const StepContext& step, IntegrityCheck& integrity);
+             const StepContext& step, IntegrityCheck& integrity, bool non_temporal = false);
 
 }  // namespace tensorhaul::exec

@@ -10,10 +10,12 @@ namespace {
 
 constexpr std::chrono::milliseconds kPollEvery(10);
 
-int64_t TotalBytes(const Work& work) {
+void RunAsOneJob(Work work, const JobOptions& options) {
   int64_t bytes = 0;
   for (const Work::Item& item : work.items) bytes += item.bytes;
-  return bytes;
+  Job job(options, bytes);
+  work.batch.mapping_bytes = job.slab_budget();
+  RunWork(work, job);
 }
 
 }  // namespace
@@ -39,22 +41,24 @@ RunAhead::~RunAhead() {
 void RunAhead::Next() {
   std::unique_lock lock(mutex_);
   const size_t stage = asked_++;
-  const auto is_over = [&] { return steps_left_.at(stage) == 0 || failure_; };
   lock.unlock();
   turn_came_.notify_all();
   if (leader_.empty()) RunAlone(stage);
-  do {
-    if (lock) lock.unlock();
-    polling_.Poll();
-    lock.lock();
-  } while (!stage_done_.wait_for(lock, kPollEvery, is_over));
-  if (steps_left_[stage] > 0) std::rethrow_exception(failure_);
+  polling_.Poll();
+  while (!WaitAWhileFor(stage)) polling_.Poll();
+}
+
+bool RunAhead::WaitAWhileFor(size_t stage) {
+  std::unique_lock lock(mutex_);
+  const auto is_done = [&] { return steps_left_.at(stage) == 0; };
+  stage_done_.wait_for(lock, kPollEvery, [&] { return is_done() || failure_; });
+  if (!is_done() && failure_) std::rethrow_exception(failure_);
+  return is_done();
 }
 
 void RunAhead::RunAll() {
   try {
-    Job job({.threads = options_.threads, .max_memory = options_.max_memory}, TotalBytes(work_));
-    RunWork(work_, job);
+    RunAsOneJob(work_, {.threads = options_.threads, .max_memory = options_.max_memory});
   } catch (...) {
     const std::scoped_lock lock(mutex_);
     failure_ = std::current_exception();
@@ -68,8 +72,7 @@ void RunAhead::RunAlone(size_t stage) {
   for (Work::Item& item : own.items) {
     if (item.stage != stage) item.steps = item.bytes = 0;
   }
-  Job job(options_, TotalBytes(own));
-  RunWork(own, job);
+  RunAsOneJob(std::move(own), options_);
 }
 
 void RunAhead::AwaitTurn(size_t stage, Job& job) {

@@ -11,7 +11,7 @@
 namespace tensorhaul::exec {
 
 // Runs work as one job on other threads, a bounded way ahead of a consumer that takes its stages
-// in order. The work's hooks for stages are this class's to set.
+// in order. It sets the work's hooks for stages, and lets it map as much as a slab may take.
 class RunAhead {
  public:
   // Stage s starts only once the consumer has asked for stage s - `lead`. The callbacks of
@@ -26,6 +26,7 @@ class RunAhead {
   void Next();
 
  private:
+  bool WaitAWhileFor(size_t stage);
   void RunAll();
   void RunAlone(size_t stage);
   void AwaitTurn(size_t stage, Job& job);

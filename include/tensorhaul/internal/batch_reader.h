@@ -21,6 +21,7 @@ struct BatchRequest {
   int64_t receiver = 0;
   // The receiver would rather dequantize it itself, where that is one product for each element.
   bool may_stay_encoded = false;
+  std::optional<Dims> destination_shape{};  // If given, the selection must have it.
 };
 
 struct BatchOptions {
@@ -51,6 +52,7 @@ class BatchReader {
   // row-major order both there and in the batch.
   struct Piece {
     size_t request = 0;  // The first of those that are equal but for their receiver.
+    // Both are empty if the piece is all that the request selects.
     Dims origin{};
     Dims shape{};
     int64_t offset = 0;  // In the batch; a multiple of kAlignment.

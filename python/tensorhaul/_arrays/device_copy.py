@@ -114,7 +114,7 @@ class _Lane:
 
 def _as_tensor(array: Array) -> torch.Tensor:
     if isinstance(array, torch.Tensor):
-        return array.detach()
+        return array
     return torch.from_numpy(frameworks.named("numpy").writable(array, "")[0])
 
 
@@ -153,6 +153,7 @@ class BatchPump:
                 with lane.on(self._wire):
                     lane.buffer(self._wire, size)
 
+    @torch.no_grad()
     def run(self, steps: Sequence[Step]) -> None:
         """Returns once all has arrived. Errors are left with the ranks."""
         places = [self._place(number, step) for number, step in enumerate(steps)]
@@ -219,5 +220,5 @@ class BatchPump:
                     continue
                 for piece in own:
                     region = region_of(piece, self._destinations)
-                    values = values_at(data, piece[3], region.dtype, region.shape)
+                    values = values_at(data, piece[2], region.dtype, region.shape)
                     region.copy_(values, non_blocking=is_queued)

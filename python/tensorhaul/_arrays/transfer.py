@@ -8,11 +8,11 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 from .. import _core
-from .._api.indexing import Ranges, selected_shape
+from .._api.indexing import Ranges
 from .._dist.communicator import Ranks
-from .._errors import InvalidArgumentError, UnsupportedError
+from .._errors import UnsupportedError
 from . import frameworks
-from .frameworks import Array, Framework, check_writable
+from .frameworks import Array, Framework
 
 # Ranks compare notes after each has read about this much, so that an error soon stops them all.
 ROUND_BYTES = 2 << 30
@@ -41,8 +41,8 @@ def is_staged(array: Array) -> bool:
     return not getattr(array, "is_cpu", True)
 
 
-def dequantizes_itself(staged: Array) -> bool:
-    """Whether its device is sent codes and scales, where the scheme allows it."""
+def devices_dequantize() -> bool:
+    """Whether devices are sent codes and scales, where the scheme allows it."""
     return os.environ.get("TENSORHAUL_DEVICE_DEQUANTIZE") == "1"
 
 
@@ -55,29 +55,18 @@ def mark_changed(arrays: Iterable[Array]) -> None:
 
 
 def _stage(
-    checkpoint: _core.Checkpoint, reads: Sequence[Read], threads: int | None
+    requests: Sequence[Any], destinations: Sequence[Array], threads: int | None
 ) -> Callable[[], None]:
-    """Checks the reads, and returns what runs them."""
+    """Checks the requests, and returns what runs them."""
     from . import device_copy
 
-    requests = []
-    for name, destination, ranges in reads:
-        view = _core.View(checkpoint, name)
-        shape = view.info().shape if ranges is None else selected_shape(ranges)
-        if shape != list(destination.shape):
-            raise InvalidArgumentError(
-                f"{checkpoint.path}: the part wanted of tensor {name!r} has shape {shape}, "
-                f"but its destination has shape {list(destination.shape)}"
-            )
-        dtype = check_writable(destination, name)
-        requests.append((view, dtype, ranges, 0, dequantizes_itself(destination)))
     size = device_copy.BATCH_BYTES
     reader = _core.BatchReader(requests, size, size // 2, threads)
-    [steps] = device_copy.schedule(reader, [(0, i) for i in range(len(reads))], [0], sys.maxsize)[0]
+    owners = [(0, i) for i in range(len(requests))]
+    [steps] = device_copy.schedule(reader, owners, [0], sys.maxsize)[0]
 
     def run() -> None:
         alone = Ranks()
-        destinations = [read.destination for read in reads]
         device_copy.BatchPump(destinations, steps, alone, reader, threads).run(steps)
         alone.agree()
         reader.finish(threads)
@@ -93,7 +82,9 @@ def fill(
 ) -> None:
     """Fills each destination in place. `fresh` says that they are all newly allocated."""
     requests = []
+    encoded = devices_dequantize()
     staged = []
+    staged_requests = []
     destinations = []
     by_type: dict[type, Framework] = {}
     for name, destination, ranges in reads:
@@ -101,11 +92,14 @@ def fill(
         if (framework := by_type.get(type(destination))) is None:
             framework = by_type[type(destination)] = frameworks.of(destination, name)
         if is_staged(destination):
-            staged.append(Read(name, destination, ranges))
+            dtype = framework.check_writable(destination, name)
+            shape = destination.shape
+            staged.append(destination)
+            staged_requests.append((_core.View(checkpoint, name), dtype, ranges, 0, encoded, shape))
         else:
             memory, dtype = framework.writable(destination, name, fresh)
             requests.append((name, memory, dtype, ranges))
-    upload = _stage(checkpoint, staged, threads) if staged else None
+    upload = _stage(staged_requests, staged, threads) if staged else None
     checkpoint.read(requests, fresh, threads)
     if upload is not None:
         upload()

@@ -12,17 +12,18 @@ import torch
 # As `BatchReader::Encoded`: the order, the block, the codes' dtype, the nibbles' values, and the
 # scales' dtype and offset.
 Encoded: TypeAlias = tuple[list[int], list[int], str, list[float], str, int]
-# The position of a destination, a box of it as origin and shape, the offset in the batch, and how
-# it is encoded there.
-Piece: TypeAlias = tuple[int, list[int], list[int], int, Encoded | None]
+# The position of a destination, a box of it as origin and shape or None for all, the offset in the
+# batch, and how it is encoded there.
+Piece: TypeAlias = tuple[int, tuple[list[int], list[int]] | None, int, Encoded | None]
 
 
 def region_of(piece: Piece, destinations: Sequence[torch.Tensor]) -> torch.Tensor:
-    position, origin, shape, _, _ = piece
+    position, box, _, _ = piece
     tensor = destinations[position]
-    for dim, whole in enumerate(tensor.shape):
-        if shape[dim] != whole:
-            tensor = tensor.narrow(dim, origin[dim], shape[dim])
+    if box is not None:
+        for dim, (start, size) in enumerate(zip(*box, strict=True)):
+            if size != tensor.shape[dim]:
+                tensor = tensor.narrow(dim, start, size)
     return tensor
 
 
@@ -44,11 +45,11 @@ def unpack(
     end = 0
     for piece in pieces:
         region = region_of(piece, destinations)
-        _, _, shape, offset, encoded = piece
+        _, _, offset, encoded = piece
         if encoded is not None:
             _dequantize(batch, offset, encoded, region)
         elif offset < end or not region.is_contiguous():
-            region.copy_(values_at(batch, offset, region.dtype, shape))
+            region.copy_(values_at(batch, offset, region.dtype, region.shape))
         else:
             if offset > end:
                 # The parts must cover the batch, so what lies between them goes onto itself.

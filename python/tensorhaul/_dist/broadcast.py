@@ -41,7 +41,7 @@ def _plan(
             matched[wish] = views, report
         views, report = matched[wish]
         requests += [
-            (view, parameters[i].dtype, ranges[i], rank, False) for i, view in views.items()
+            (view, parameters[i].dtype, ranges[i], rank, False, None) for i, view in views.items()
         ]
         owners += [(rank, i) for i in views]
         reports[rank] = report

@@ -28,6 +28,7 @@ void BatchLayout::Add(size_t request, const views::LogicalTensor& tensor, DType 
     Box box = slabs.At(s);
     const size_t batch = BatchFor(ElementCount(box.shape) * width, receivers);
     const int64_t offset = Append(batch, {&tensor, box, dtype});
+    if (slabs.count() == 1) box = {};
     batches_[batch].pieces.push_back(
         {request, std::move(box.origin), std::move(box.shape), offset});
   }

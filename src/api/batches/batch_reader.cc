@@ -27,7 +27,8 @@ std::pair<std::string, Dims> KeyOf(const BatchRequest& request) {
   Dims numbers = tensor.shape;
   numbers.push_back(-1 - static_cast<int64_t>(request.dtype));
   numbers.push_back(request.may_stay_encoded ? 1 : 0);
-  for (const auto& intervals : request.selection.value_or(SelectAll(tensor.shape))) {
+  if (!request.selection) return {tensor.name, std::move(numbers)};
+  for (const auto& intervals : *request.selection) {
     for (const Interval& i : intervals) numbers.insert(numbers.end(), {i.start, i.stop, i.step});
     numbers.push_back(-1);
   }
@@ -43,6 +44,14 @@ Item MakeItem(const BatchRequest& request) {
   views::CheckArrangeable(tensor);
   return {views::Selected(tensor, request.selection.value_or(Selection())), request.dtype,
           request.may_stay_encoded};
+}
+
+void CheckDestination(const BatchRequest& request, const Item& item) {
+  if (request.destination_shape.value_or(item.tensor.shape) == item.tensor.shape) return;
+  Fail(ErrorKind::kInvalidArgument, request.tensor.state().source->catalog.path,
+       "the part wanted of tensor {} has shape {}, but its destination has shape {}",
+       Quoted(item.tensor.name), FormatDims(item.tensor.shape),
+       FormatDims(*request.destination_shape));
 }
 
 // As strict as the strictest of the requests' checkpoints.
@@ -90,7 +99,9 @@ BatchReader::BatchReader(std::span<const BatchRequest> requests, const BatchOpti
   for (size_t i = 0; i < requests.size(); ++i) {
     const size_t first = known.try_emplace(KeyOf(requests[i]), i).first->second;
     if (first == i) state_->items.emplace(i, MakeItem(requests[i]));
-    state_->items.at(first).receivers.push_back(requests[i].receiver);
+    Item& item = state_->items.at(first);
+    CheckDestination(requests[i], item);
+    item.receivers.push_back(requests[i].receiver);
     state_->first_equal.push_back(first);
     if (requests[i].selection) state_->whole = false;
   }

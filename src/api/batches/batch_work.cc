@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <memory>
 
+#include "base/thresholds.h"
 #include "exec/reader.h"
 #include "plan/byte_ranges.h"
 #include "plan/tiling.h"
@@ -33,8 +34,8 @@ class SegmentReader {
     }
   }
 
-  int64_t Run(int64_t step, const exec::StepContext& context,
-              exec::IntegrityCheck& integrity) const {
+  int64_t Run(int64_t step, const exec::StepContext& context, exec::IntegrityCheck& integrity,
+              bool non_temporal) const {
     // The padding may be sent to others, and must not show what the buffer held.
     if (step == 0) std::fill(padding_, out_, std::byte{0});
     const views::LogicalTensor& tensor = *segment_->tensor;
@@ -48,7 +49,7 @@ class SegmentReader {
                             exec::ReadBox(tensor, box, tensor.dtype, buffer, context, integrity),
                             reinterpret_cast<uint16_t*>(out));
     } else {
-      exec::CopyBox(tensor, box, segment_->dtype, out, context, integrity);
+      exec::CopyBox(tensor, box, segment_->dtype, out, context, integrity, non_temporal);
     }
     return count * width;
   }
@@ -76,7 +77,8 @@ class SegmentReader {
 exec::Work BatchWork(const BatchLayout& layout,
                      std::span<const internal::BatchReader::Buffer> buffers,
                      exec::IntegrityCheck& integrity) {
-  exec::Work work;
+  exec::Work work{.most_task_bytes = kMostSlabBytes};
+  int64_t total = 0;
   const auto readers = std::make_shared<std::vector<SegmentReader>>();
   for (size_t stage = 0; stage < buffers.size(); ++stage) {
     int64_t end = 0;
@@ -85,12 +87,15 @@ exec::Work BatchWork(const BatchLayout& layout,
       work.items.push_back({readers->back().steps(), segment.bytes(), stage});
       end = segment.offset + segment.bytes();
     }
+    total += end;
   }
   work.add_ranges = [readers](size_t item, const Interval& steps, io::RangeList& ranges) {
     (*readers)[item].AddRanges(steps, ranges);
   };
-  work.run = [readers, &integrity](size_t item, int64_t step, const exec::StepContext& context) {
-    return (*readers)[item].Run(step, context, integrity);
+  const bool non_temporal = total >= CurrentThresholds().non_temporal_bytes;
+  work.run = [readers, &integrity, non_temporal](size_t item, int64_t step,
+                                                 const exec::StepContext& context) {
+    return (*readers)[item].Run(step, context, integrity, non_temporal);
   };
   return work;
 }
