@@ -60,7 +60,7 @@ def pinned(size: int) -> torch.Tensor:
 @functools.cache
 def _own_stream(device: torch.device, lane: int) -> Any:
     """It is kept, since torch holds on to the memory that each stream has used."""
-    return torch.cuda.Stream(device)  # type: ignore[no-untyped-call]
+    return torch.cuda.Stream(device)
 
 
 class _Lane:

@@ -55,7 +55,7 @@ class _Builder:
         if node.kind == "global":
             return revive(Opaque(node.text), self._torch)
         if node.kind == "cycle":
-            outer = self._enclosing[-node.integer] if node.levels <= len(self._enclosing) else None
+            outer = self._enclosing[-node.integer] if node.integer <= len(self._enclosing) else None
             self._in_cycle.add(id(outer))
             return Opaque("builtins:Ellipsis") if outer is None else outer
         # A tuple does not exist until its items do, so nothing in it can refer back to it.
