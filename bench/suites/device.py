@@ -17,6 +17,7 @@ from harness import Row, best_seconds, check_equal, is_wanted, versus
 from loaders import Tensors
 from suites.dequantize import fp8_weight, write
 
+BACKENDS = "mmap", "pread"
 Shapes = dict[str, tuple[int, ...]]
 # Gives a tensor of an open file on the device. Codes cross the bus as they are stored.
 Getter = Callable[[Any, str], torch.Tensor]
@@ -79,14 +80,18 @@ def compare(work: str, folder: Path, shapes: Shapes, get: Getter) -> list[Row]:
         n: torch.zeros(shape, dtype=torch.bfloat16, device="cuda") for n, shape in shapes.items()
     }
     theirs = {name: torch.zeros_like(tensor) for name, tensor in ours.items()}
-    own = seconds(lambda: tensorhaul.load_into(ours, folder))
-    peer = min(
-        seconds(partial(fill_by_safetensors, path, b, get, theirs)) for b in ("mmap", "pread")
-    )
-    check_equal(ours, theirs)
+    peer = min(seconds(partial(fill_by_safetensors, path, b, get, theirs)) for b in BACKENDS)
+    own = {}
+    for setting in "0", "1":
+        os.environ["TENSORHAUL_DEVICE_UNPACK"] = setting
+        for tensor in ours.values():
+            tensor.zero_()
+        own[setting] = seconds(lambda: tensorhaul.load_into(ours, folder))
+        check_equal(ours, theirs)
     pinned = torch.zeros_like(next(iter(ours.values())), device="cpu", pin_memory=True)
     bus = seconds(lambda: [tensor.copy_(pinned, non_blocking=True) for tensor in theirs.values()])
-    return versus(work, own, {"copy from pinned memory": bus, "safetensors": peer})
+    peers = {"copy from pinned memory": bus, "safetensors": peer}
+    return versus(work, own["0"], peers) + versus("The same, unpacked there", own["1"], peers)
 
 
 def run(folder: Path) -> Iterator[Row]:

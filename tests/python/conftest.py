@@ -14,6 +14,11 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+@pytest.fixture(params=["0", "1"], ids=["copied", "unpacked"])
+def either_device_path(request, monkeypatch):
+    monkeypatch.setenv("TENSORHAUL_DEVICE_UNPACK", request.param)
+
+
 @pytest.fixture(autouse=True)
 def seed():
     torch.manual_seed(0)

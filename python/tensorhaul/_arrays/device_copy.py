@@ -16,6 +16,7 @@ from .. import _core
 from .._dist.communicator import Ranks
 from . import frameworks
 from .frameworks import Array
+from .transfer import devices_unpack
 from .unpacking import Piece, bytes_of, region_of, unpack, values_at
 
 BATCH_BYTES = 16 << 20
@@ -64,12 +65,12 @@ def _own_stream(device: torch.device, lane: int) -> Any:
 
 
 class _Lane:
-    """Carries one batch at a time. On CUDA it has a stream, which follows the caller's."""
+    """Carries one batch at a time. Its streams follow what the caller has queued."""
 
-    def __init__(self, number: int, devices: Iterable[torch.device], size: int) -> None:
+    def __init__(self, number: int, with_streams: Iterable[torch.device], size: int) -> None:
         self._size = size
         self._buffers: dict[torch.device, torch.Tensor] = {}
-        self._streams = {one: _own_stream(one, number) for one in devices if one.type == "cuda"}
+        self._streams = {one: _own_stream(one, number) for one in with_streams}
         for device, stream in self._streams.items():
             stream.wait_stream(device_stream(device))
         self.sends: list[tuple[int, Any]] = []
@@ -138,7 +139,9 @@ class BatchPump:
         self._wire = ranks.device if ranks.sets else torch.device("cpu")
         devices = {self._wire, *self._devices}
         size = max((step.size for step in steps), default=0)
-        self._lanes = [_Lane(number, devices, size) for number in range(LANES)]
+        gpus = {one for one in devices if one.type == "cuda" and devices_unpack()}
+        self._unpacking = {torch.device("cpu"), *gpus}
+        self._lanes = [_Lane(number, gpus, size) for number in range(LANES)]
         # Another rank takes batches from host memory more slowly than one thread reads them.
         is_slow = ranks.sets and self._wire.type == "cpu"
         self._depth = LANES if reader is None else LANES + 1 if is_slow else RING_BATCHES
@@ -215,7 +218,7 @@ class BatchPump:
             is_queued = lane.use(device)
             with lane.on(device):
                 is_encoded = any(piece[-1] is not None for piece in own)
-                if is_encoded or (len(own) > 1 and device.type in ("cpu", "cuda")):
+                if is_encoded or (len(own) > 1 and device in self._unpacking):
                     unpack(lane.bring(data, device), own, self._destinations)
                     continue
                 for piece in own:

@@ -41,9 +41,9 @@ def is_staged(array: Array) -> bool:
     return not getattr(array, "is_cpu", True)
 
 
-def devices_dequantize() -> bool:
-    """Whether devices are sent codes and scales, where the scheme allows it."""
-    return os.environ.get("TENSORHAUL_DEVICE_DEQUANTIZE") == "1"
+def devices_unpack() -> bool:
+    """Whether a CUDA device is sent whole batches, with codes and scales, on streams of our own."""
+    return os.environ.get("TENSORHAUL_DEVICE_UNPACK") == "1"
 
 
 def mark_changed(arrays: Iterable[Array]) -> None:
@@ -82,7 +82,7 @@ def fill(
 ) -> None:
     """Fills each destination in place. `fresh` says that they are all newly allocated."""
     requests = []
-    encoded = devices_dequantize()
+    unpacks = devices_unpack()
     staged = []
     staged_requests = []
     destinations = []
@@ -93,6 +93,7 @@ def fill(
             framework = by_type[type(destination)] = frameworks.of(destination, name)
         if is_staged(destination):
             dtype = framework.check_writable(destination, name)
+            encoded = unpacks and (destination.is_cuda or destination.is_cpu)
             shape = destination.shape
             staged.append(destination)
             staged_requests.append((_core.View(checkpoint, name), dtype, ranges, 0, encoded, shape))

@@ -35,7 +35,8 @@ def _take_gpu(rank):
     torch.cuda.set_device(rank % torch.cuda.device_count())
 
 
-def _rank_main(rank, size, store, backend, outcome, function, arguments):
+def _rank_main(rank, size, store, backend, settings, outcome, function, arguments):
+    os.environ |= settings
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "RANK": str(rank), "LOCAL_RANK": str(rank)}
     os.environ["WORLD_SIZE"] = str(size)
     torch.set_num_threads(1)
@@ -57,10 +58,20 @@ def run_ranks(size, function, *arguments, dying=(), backend="gloo"):
     """Returns what `function` returned on each rank but the `dying`."""
     with tempfile.TemporaryDirectory() as folder:
         processes, pipes = [], {}
+        settings = {key: text for key, text in os.environ.items() if key.startswith("TENSORHAUL_")}
         try:
             for rank in range(size):
                 ours, theirs = _CONTEXT.Pipe()
-                details = rank, size, f"{folder}/store", backend, theirs, function, arguments
+                details = (
+                    rank,
+                    size,
+                    f"{folder}/store",
+                    backend,
+                    settings,
+                    theirs,
+                    function,
+                    arguments,
+                )
                 processes.append(_CONTEXT.Process(target=_rank_main, args=details))
                 processes[-1].start()
                 theirs.close()

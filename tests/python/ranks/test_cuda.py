@@ -16,7 +16,10 @@ from support import ROOT, assert_same_bits, assert_same_tensors, random_bits
 from support.architectures import everything, on_meta
 from tensorhaul import ptq_io, serial_utils
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"),
+    pytest.mark.usefixtures("either_device_path"),
+]
 
 
 def on_cpu(tensors):

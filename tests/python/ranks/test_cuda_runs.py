@@ -18,7 +18,10 @@ import tensorhaul
 from support import ROOT, assert_same_bits, assert_same_tensors, random_bits, read_folder
 from support.architectures import on_meta
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU"),
+    pytest.mark.usefixtures("either_device_path"),
+]
 
 SAMPLE = ROOT / "samples/tiny-fp8"
 

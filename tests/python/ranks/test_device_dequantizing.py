@@ -37,7 +37,7 @@ class Device:
 
         self.expanded = self.sent = 0
         with pytest.MonkeyPatch.context() as patch:
-            patch.setenv("TENSORHAUL_DEVICE_DEQUANTIZE", setting)
+            patch.setenv("TENSORHAUL_DEVICE_UNPACK", setting)
             patch.setattr(device_copy, "BATCH_BYTES", batch_bytes)
             patch.setattr(transfer, "is_staged", lambda _: True)
             patch.setattr(unpacking, "_dequantize", expanding)

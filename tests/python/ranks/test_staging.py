@@ -12,7 +12,7 @@ GPU = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(
 
 
 @pytest.fixture(params=["cpu", GPU])
-def device(request, monkeypatch):
+def device(request, monkeypatch, either_device_path):
     monkeypatch.setattr(device_copy, "BATCH_BYTES", 1024)
     monkeypatch.setattr(transfer, "is_staged", lambda _: True)
     return request.param
