@@ -110,6 +110,20 @@ endif()
 set(tensorhaul_dependencies Threads::Threads fmt::fmt tensorhaul::hwy tensorhaul::simdjson
   tensorhaul::deflate tensorhaul::z tensorhaul::zstd tensorhaul::msgpack)
 
+# These get security updates, so they come only from the system.
+if(TENSORHAUL_REMOTE)
+  find_package(CURL 7.80 QUIET)
+  find_package(OpenSSL QUIET COMPONENTS Crypto)
+  find_package(pugixml 1.11 CONFIG QUIET)
+  if(CURL_FOUND AND OpenSSL_FOUND AND pugixml_FOUND)
+    set(tensorhaul_has_remote ON)
+    list(APPEND tensorhaul_dependencies CURL::libcurl OpenSSL::Crypto pugixml::pugixml)
+  else()
+    message(WARNING "This build will refuse URLs. On Debian or Ubuntu, their libraries come with:\n"
+      "  sudo apt-get install libcurl4-openssl-dev libssl-dev libpugixml-dev")
+  endif()
+endif()
+
 if(TENSORHAUL_CLI)
   find_package(CLI11 2 CONFIG QUIET)
   if(NOT CLI11_FOUND)

@@ -27,8 +27,8 @@ def problems_in(file: Path, layers: list[str]) -> Iterator[str]:
     for header in re.findall(r'^#include "(.+)"', text, re.MULTILINE):
         if header.split("/")[0] in layers[layers.index(layer) + 1 :]:
             yield f"{header} belongs to a later layer"
-        elif header.startswith("io/local/") and layer != "io":
-            yield f"{header} is private to the local store"
+        elif header.startswith(("io/local/", "io/remote/")) and layer != "io":
+            yield f"{header} is private to its store"
     if layer in WITHOUT_PATHS and re.search(r"<filesystem>|std::filesystem", text):
         yield "it uses std::filesystem, and not a store"
     if layer in WITHOUT_READS and re.search(r"\b(Read(At|All|Batch|String)|Located|Batch)\b", text):

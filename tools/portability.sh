@@ -23,7 +23,7 @@ test_on_arm() {
     -DCMAKE_SYSTEM_PROCESSOR=aarch64 -DCMAKE_C_COMPILER=aarch64-linux-gnu-gcc \
     -DCMAKE_CXX_COMPILER=aarch64-linux-gnu-g++ -DCMAKE_FIND_ROOT_PATH="$libraries" \
     -DCMAKE_FIND_ROOT_PATH_MODE_{INCLUDE,LIBRARY,PACKAGE}=ONLY \
-    -DCMAKE_CXX_FLAGS_RELEASE=-O1 -DTENSORHAUL_{CLI,LIBRARY}=OFF -DTENSORHAUL_{TESTS,WERROR}=ON
+    -DCMAKE_CXX_FLAGS_RELEASE=-O1 -DTENSORHAUL_{CLI,LIBRARY,REMOTE}=OFF -DTENSORHAUL_{TESTS,WERROR}=ON
   cmake --build build/arm -j "$jobs" --target tensorhaul_tests -- -k 0
   qemu-aarch64 -L /usr/aarch64-linux-gnu build/arm/tests/cpp/tensorhaul_tests --gtest_brief=1 "$@"
 }
@@ -38,7 +38,8 @@ test_with_latest() {
   local prefix=$root/build/latest/prefix
   rm -rf build/latest
   micromamba create -q -y -p "$prefix" --override-channels -c conda-forge \
-    clangxx libhwy simdjson fmt cli11 libdeflate zlib zstd msgpack-cxx gtest gmock
+    clangxx libhwy simdjson fmt cli11 libdeflate zlib zstd msgpack-cxx gtest gmock \
+    libcurl openssl pugixml
   cmake -G Ninja -B build/latest --log-level=WARNING -DCMAKE_PREFIX_PATH="$prefix" \
     -DCMAKE_C_COMPILER="$prefix/bin/clang" -DCMAKE_CXX_COMPILER="$prefix/bin/clang++" \
     -DCMAKE_CXX_FLAGS_RELEASE=-O0 -DTENSORHAUL_{TESTS,WERROR}=ON

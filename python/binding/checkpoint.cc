@@ -81,7 +81,7 @@ void BindCheckpoint(nb::module_& module) {
       .def_static("open_like_torch_reader", Open<internal::OpenLikeTorchReader>, "path"_a,
                   "source"_a, "dequantize"_a, "threads"_a = nb::none(), Released())
       .def("as_stored", &Checkpoint::AsStored, Released())
-      .def_prop_ro("path", &Checkpoint::path)
+      .def_prop_ro("path", [](const Checkpoint& self) { return AsStr(self.path()); })
       .def_prop_ro("config_path", &internal::ConfigPathOf)
       .def_prop_ro("format", &Checkpoint::format)
       .def_prop_ro("metadata", &Checkpoint::metadata)

@@ -45,6 +45,11 @@ inline std::optional<DType> OptionalDType(const std::optional<std::string>& name
   return name ? std::optional(ParseDType(*name)) : std::nullopt;
 }
 
+// pathlib would drop one of a URL's two slashes.
+inline nb::str AsStr(const Path& path) {
+  return nb::steal<nb::str>(PyUnicode_DecodeFSDefault(path.c_str()));
+}
+
 // The options of a job that runs without the GIL, that Ctrl-C stops, and whose warnings are
 // Python's.
 JobOptions MakeJob(std::optional<int> threads, std::optional<int64_t> max_memory = {});
@@ -59,6 +64,7 @@ void BindActivations(nb::module_& module);
 void BindBatches(nb::module_& module);
 void BindCheckpoint(nb::module_& module);
 void BindPack(nb::module_& module);
+void BindRemote(nb::module_& module);
 void BindRuns(nb::module_& module);
 void BindSave(nb::module_& module);
 void BindTree(nb::module_& module);

@@ -94,4 +94,5 @@ NB_MODULE(_core, module) {
   BindWrite(module);
   BindSave(module);
   BindRuns(module);
+  BindRemote(module);
 }

@@ -55,10 +55,11 @@ void BindRuns(nb::module_& module) {
   module.def("fail_at_exit", FailAtExit);
   module.def("is_sharded", internal::IsSharded, "checkpoint"_a, "name"_a);
 
-  nb::class_<internal::Step>(module, "Step")
-      .def_ro("number", &internal::Step::number)
-      .def_ro("path", &internal::Step::path);
-  module.def("step_path", internal::StepPath, "folder"_a, "number"_a);
+  nb::class_<internal::Step>(module, "Step").def_ro("number", &internal::Step::number);
+  module.def(
+      "step_path",
+      [](const Path& folder, int64_t number) { return AsStr(internal::StepPath(folder, number)); },
+      "folder"_a, "number"_a);
   module.def("list_steps", internal::ListSteps, "folder"_a, Released());
   module.def("remove_old_steps", internal::RemoveOldSteps, "folder"_a, "committed"_a, "keep"_a,
              "damaged"_a, Released());

@@ -3,7 +3,7 @@
 import importlib as _importlib
 import typing as _typing
 
-from . import _core
+from . import _aws_keys, _core
 from ._api.checkpoint import Checkpoint, LazyTensor, open
 from ._api.convert import ConvertResult, convert
 from ._api.load import load
@@ -27,6 +27,7 @@ from ._pickled.opaque import Opaque
 from ._run.stateful import PerRank
 
 __version__: str = _core.version()
+_aws_keys.offer()
 
 __all__ = [
     "AmbiguousError",

@@ -12,7 +12,8 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from ._api.arguments import Path
+from . import _core
+from ._api.arguments import Path, is_url
 from ._api.load import load
 from ._api.save import save
 from ._arrays import frameworks
@@ -50,13 +51,15 @@ def save_ptq_kwargs(
         if value is not None:
             save(value, _keyword_path(data_dir, name), "torch")
     # Last, so that `save` has refused a URL before it becomes a folder.
-    os.makedirs(data_dir, exist_ok=True)
+    if not is_url(data_dir):
+        os.makedirs(data_dir, exist_ok=True)
 
 
 def load_ptq_kwargs(data_dir: Path, *, device: Any = "cpu") -> dict[str, Any]:
     """What `save_ptq_kwargs` wrote, by name."""
     paths = {name: _keyword_path(data_dir, name) for name in _KEYWORDS}
-    return {name: load(path, device=device) for name, path in paths.items() if os.path.exists(path)}
+    present = {name: path for name, path in paths.items() if _core.path_exists(path)}
+    return {name: load(path, device=device) for name, path in present.items()}
 
 
 def save_ptq_inps(

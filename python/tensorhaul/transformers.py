@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
+import os
 import pathlib
-from collections.abc import Mapping
+import tempfile
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import torch
 import transformers
 
 from . import _core
-from ._api.arguments import BlockSize, Path, source_options
+from ._api.arguments import BlockSize, Path, is_url, source_options
 from ._api.checkpoint import LazyTensor, open_core
 from ._errors import InvalidArgumentError, NotFoundError
 
@@ -44,6 +47,26 @@ def _config_folder(path: Path) -> pathlib.Path:
     if not (folder / "config.json").is_file():
         raise NotFoundError(f"{path}: there is no config.json with it; pass config=")
     return folder
+
+
+@contextlib.contextmanager
+def _local_configs(checkpoint: _core.Checkpoint, path: Path) -> Iterator[pathlib.Path]:
+    """transformers reads no URL, so it gets copies of the checkpoint's small files."""
+    if not is_url(path):
+        yield _config_folder(path)
+        return
+    with tempfile.TemporaryDirectory() as folder:
+        for name in "config.json", "generation_config.json":
+            if path == checkpoint.config_path and (
+                text := _core.read_beside_config(checkpoint, name)
+            ):
+                pathlib.Path(folder, name).write_bytes(text)
+        if not os.listdir(folder):
+            raise NotFoundError(
+                f"{checkpoint.path}: there is no config.json with it; pass config=, as a config or "
+                "a local folder"
+            )
+        yield pathlib.Path(folder)
 
 
 def _without_quantization(config: Any) -> Any:
@@ -102,18 +125,20 @@ def from_pretrained(
     if isinstance(config, transformers.PreTrainedConfig):
         config = copy.deepcopy(config)
     else:
-        folder = _config_folder((checkpoint.config_path or path) if config is None else config)
+        source = (checkpoint.config_path or path) if config is None else config
         # Keywords that are settings of the config change it, as in transformers.
         own = {key: kwargs.pop(key) for key in _LOADER_KEYWORDS if key in kwargs}
-        config, kwargs = transformers.AutoConfig.from_pretrained(
-            folder, return_unused_kwargs=True, **kwargs
-        )
-        kwargs = {k: v for k, v in kwargs.items() if k not in ("name_or_path", "_from_auto")} | own
-        if "generation_config" not in kwargs and (folder / "generation_config.json").is_file():
-            kwargs["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
+        with _local_configs(checkpoint, source) as folder:
+            config, kwargs = transformers.AutoConfig.from_pretrained(
+                folder, return_unused_kwargs=True, **kwargs
+            )
+            own = {k: v for k, v in kwargs.items() if k not in ("name_or_path", "_from_auto")} | own
+            if "generation_config" not in own and (folder / "generation_config.json").is_file():
+                own["generation_config"] = transformers.GenerationConfig.from_pretrained(folder)
+        kwargs = own
     read_as = _wide_dtype(kwargs.get("dtype", kwargs.get("torch_dtype")), config)
     state = {name: _Weight(checkpoint, name, threads, read_as) for name in checkpoint.names()}
-    model_class = model_class or _model_class(config, path)
+    model_class = model_class or _model_class(config, checkpoint.path)
     return model_class.from_pretrained(
         None, config=_without_quantization(config), state_dict=state, **kwargs
     )

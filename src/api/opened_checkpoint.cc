@@ -6,10 +6,12 @@
 #include "base/dtypes.h"
 #include "base/fail.h"
 #include "base/flat_map.h"
+#include "base/text.h"
 #include "exec/locate.h"
 #include "formats/hf_folder/reader.h"
 #include "formats/registry.h"
 #include "formats/torch/subclasses.h"
+#include "io/interruption.h"
 #include "io/store.h"
 
 namespace tensorhaul::api {
@@ -109,11 +111,17 @@ Role RoleUnderUnknownScheme(const LogicalTensor& tensor) {
                                                                           : Role::kCompanion;
 }
 
-// A URL, or a hub's ORG/NAME.
-bool LooksRemote(const io::Location& path) {
+// For a local path that is missing, and looks like a URL or the hub's ORG/NAME.
+std::string AdviceIfRemote(const io::Location& path) {
   const std::string& text = path.key();
-  return text.find("://") != std::string::npos ||
-         (std::ranges::count(text, '/') == 1 && !path.parent().Exists());
+  if (path.store().is_remote()) return {};
+  if (Contains(text, ":/")) {
+    return "a URL must be a string that starts with s3://, gs://, hf://, https:// or http://; from "
+           "anywhere else, download it first";
+  }
+  if (std::ranges::count(text, '/') != 1 || path.parent().Exists()) return {};
+  return fmt::format("if this is a model of the hub, hf://{} reads it without a download",
+                     Printable(text));
 }
 
 }  // namespace
@@ -122,7 +130,11 @@ OpenedCheckpoint OpenedCheckpoint::Open(const io::Location& path, const SourceOp
                                         const JobOptions& job, bool keep_mxfp4_layout,
                                         const io::Location& config_from) {
   OpenedCheckpoint source;
-  const auto loop = [&](int64_t count, const auto& read) { exec::ReadHeaders(count, read, job); };
+  const auto loop = [&](int64_t count, const auto& read) {
+    exec::ReadHeaders(count, read, job, path.store().is_remote());
+  };
+  exec::Job opening(job, 0);
+  const io::ScopedPoll waiting([&] { opening.Poll(); });
   try {
     formats::ReadCheckpoint(path, options, loop, [&](Catalog catalog) {
       if (!config_from.empty()) BorrowConfig(config_from, catalog);
@@ -131,10 +143,9 @@ OpenedCheckpoint OpenedCheckpoint::Open(const io::Location& path, const SourceOp
           quant::Recognise(source.catalog, {options.block_size, keep_mxfp4_layout});
     });
   } catch (const Error& error) {
-    if (error.kind() != ErrorKind::kNotFound || !LooksRemote(path)) throw;
-    throw Error(error.kind(), "",
-                std::string(error.what()) + "; if this names a remote model, download it first",
-                error.system_error());
+    const std::string advice = error.kind() == ErrorKind::kNotFound ? AdviceIfRemote(path) : "";
+    if (advice.empty()) throw;
+    throw Error(error.kind(), "", std::string(error.what()) + "; " + advice, error.system_error());
   }
   std::ranges::copy(source.quantization.warnings, std::back_inserter(source.catalog.warnings));
   return source;

@@ -38,12 +38,13 @@ std::filesystem::path StepPath(const std::filesystem::path& folder, int64_t numb
 }
 
 std::vector<Step> ListSteps(const std::filesystem::path& folder) {
+  const io::Location run = io::Locate(folder);
   std::vector<std::string> names;
   // A folder that cannot be read must not pass for that of a new run.
   try {
-    names = io::Locate(folder).List();
+    names = run.List();
   } catch (const Error& error) {
-    if (error.system_error() != ENOENT || io::Locate(folder).Exists()) throw;
+    if (error.system_error() != ENOENT || run.Exists()) throw;
   }
   std::vector<Step> steps;
   for (const std::string& name : names) {
@@ -54,6 +55,11 @@ std::vector<Step> ListSteps(const std::filesystem::path& folder) {
     if (number >= 0 && name == StepName(number)) steps.push_back({number, folder / name});
   }
   std::ranges::sort(steps, std::greater(), &Step::number);
+  // In a bucket, a step's folder shows while the step is written, and after its writer is killed.
+  const auto is_committed = [&](const Step& step) {
+    return !run.store().is_remote() || (run / StepName(step.number) / ".metadata").IsFile();
+  };
+  steps.erase(steps.begin(), std::ranges::find_if(steps, is_committed));
   return steps;
 }
 
@@ -61,7 +67,7 @@ void RemoveOldSteps(const std::filesystem::path& folder, int64_t committed, int6
                     const Dims& damaged) {
   for (const auto& [number, path] : ListSteps(folder)) {
     const io::Location step = io::Locate(path);
-    if (number > committed || !step.IsFolder()) continue;
+    if (number > committed || !(step.store().is_remote() || step.IsFolder())) continue;
     if (keep == 0) {
       step.store().RemoveFolder(step.key());
     } else if ((step / ".metadata").IsFile() && std::ranges::count(damaged, number) == 0) {

@@ -175,7 +175,9 @@ WriteResult Shard(const std::filesystem::path& source, const std::filesystem::pa
     return std::cmp_less(file, ranks) ? sharder->LayOut(static_cast<int64_t>(file))
                                       : side_files.lay_out(file - ranks);
   };
-  write.files.files_at_once = MostOpenFiles();
+  // Each open file of a bucket holds a part in memory.
+  constexpr int64_t kMostUploads = 16;
+  write.files.files_at_once = target.path().store().is_remote() ? kMostUploads : MostOpenFiles();
   write.producers = std::move(output.tensors);
   return conversion.Complete(
       api::WriteOutput(target, std::move(write), opened.options.verify, options.job));

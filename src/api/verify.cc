@@ -171,7 +171,8 @@ std::string VerifyResult::Report(ReportStyle style) const {
 VerifyResult Verify(const std::filesystem::path& path, const SourceOptions& source,
                     const JobOptions& job) {
   const io::Location location = io::Locate(path);
-  if (!location.Exists()) FailSystem(path.string(), "open", ENOENT);
+  // Opening it says why it is absent.
+  if (!location.Exists()) location.Open();
   return Verification(job).Run(location, source);
 }
 

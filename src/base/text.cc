@@ -33,6 +33,19 @@ std::string Lowercase(std::string_view text) {
   return out;
 }
 
+std::string_view Trimmed(std::string_view text) {
+  constexpr std::string_view kSpace = " \t\r\n";
+  text.remove_prefix(std::min(text.find_first_not_of(kSpace), text.size()));
+  return text.substr(0, text.find_last_not_of(kSpace) + 1);
+}
+
+std::optional<int64_t> ParseCount(std::string_view text) {
+  int64_t count = 0;
+  const auto [end, error] = std::from_chars(text.begin(), text.end(), count);
+  const bool is_count = error == std::errc() && end == text.end() && !text.starts_with('-');
+  return is_count ? std::optional(count) : std::nullopt;
+}
+
 std::optional<std::string_view> WithoutSuffix(std::string_view text, std::string_view suffix) {
   if (!text.ends_with(suffix)) return std::nullopt;
   return text.substr(0, text.size() - suffix.size());

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstddef>
+#include <cstdint>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -14,6 +15,12 @@ std::string Lowercase(std::string_view text);
 inline bool Contains(std::string_view text, std::string_view part) {
   return text.find(part) != std::string_view::npos;
 }
+
+// Without white space at either end.
+std::string_view Trimmed(std::string_view text);
+
+// Nothing unless all of `text` is digits, of a number that fits.
+std::optional<int64_t> ParseCount(std::string_view text);
 
 // `text` without `suffix`, or nothing if it does not end so.
 std::optional<std::string_view> WithoutSuffix(std::string_view text, std::string_view suffix);

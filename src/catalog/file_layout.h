@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstdint>
 #include <functional>
 #include <span>
@@ -45,6 +46,9 @@ struct FileLayout {
   bool needs_crcs = false;
   // With `needs_crcs`, it is called once the tensors are written, with the CRC-32 of each slot.
   std::function<std::vector<Framing>(std::span<const uint32_t> crcs)> framing{};
+
+  // With `needs_crcs`: for each slot, the two places in the framing that hold its CRC-32.
+  std::vector<std::array<int64_t, 2>> crc_offsets{};
 
   // A file that holds no tensor.
   static FileLayout OfText(std::string name, std::string text) {

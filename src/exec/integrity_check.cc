@@ -9,11 +9,12 @@ namespace {
 
 uint32_t ReadCrc(const io::Source& source, const ChecksummedRange& record, Job& job,
                  TileBuffers& buffers) {
-  constexpr int64_t kPiece = int64_t{256} << 10;
+  const int64_t most = source.costs().is_remote ? int64_t{8} << 20 : int64_t{256} << 10;
   uint32_t crc = 0;
-  for (int64_t done = 0; done < record.size; done += kPiece) {
+  for (int64_t done = 0; done < record.size; done += most) {
     job.Poll();
-    const std::span piece(buffers.fetched.Get(kPiece), std::min(kPiece, record.size - done));
+    const std::span piece(buffers.fetched.Get(std::min(most, record.size)),
+                          std::min(most, record.size - done));
     source.ReadAt(record.offset + done, piece);
     crc = Crc32(piece, crc);
   }

@@ -9,6 +9,7 @@
 #include "base/fail.h"
 #include "base/thresholds.h"
 #include "exec/thread_pool.h"
+#include "io/interruption.h"
 
 namespace tensorhaul::exec {
 namespace {
@@ -113,19 +114,24 @@ void Job::ParallelFor(int64_t count, const std::function<void(int64_t, TileBuffe
       if (helpers != nullptr) helpers->GrowTo(std::min(wanted, count) - 1);
     };
     const DefaultFloatEnvironment environment;
+    const io::ScopedPoll waiting([this] { Poll(); });
     try {
       use_threads(threads());
       for (int64_t index = next++; index < count; index = next++) {
         Poll();
         if (prefetch.fetch && (cold_ || prefetch.is_cold(index))) {
           cold_ = true;
-          use_threads(ReadsInFlight(options_));
+          use_threads(prefetch.reads_in_flight > 0 ? prefetch.reads_in_flight
+                                                   : ReadsInFlight(options_));
           prefetch.fetch(index);
         }
         if (prefetch.await_turn) prefetch.await_turn(index);
         const BufferPool::Loan loan(pool);
         task(index, loan.buffers());
       }
+      // The last tasks may wait long for a network, and only this thread can hear of a
+      // cancellation.
+      while (helpers != nullptr && !helpers->WaitFor(kReportEvery)) Poll();
     } catch (...) {
       if (!stopping_.exchange(true)) failure = std::current_exception();
     }

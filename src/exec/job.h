@@ -29,6 +29,7 @@ struct Prefetch {
   std::function<void(int64_t task)> fetch{};
   // If set, blocks until the task may run. It has been fetched by then, but holds no buffers.
   std::function<void(int64_t task)> await_turn{};
+  int64_t reads_in_flight = 0;  // If 0, as many as suit a disk.
 };
 
 // The threads, budget, progress and cancellation of one call.
@@ -57,6 +58,7 @@ class Job {
     if (options_.warn) options_.warn(message);
   }
 
+  int64_t max_memory() const { return options_.max_memory; }
   int threads() const { return static_cast<int>(buffers_.size()); }
   // The bytes that each thread may hold besides its tiles.
   int64_t slab_budget() const { return slab_budget_; }

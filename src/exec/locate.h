@@ -27,7 +27,7 @@ class ChunkFinder {
 
 // Calls read(0) ... read(count - 1), each of which reads one file's header, on the job's threads.
 // If some fail, it throws the error of the first of those, whatever the number of threads.
-void ReadHeaders(int64_t count, const std::function<void(int64_t)>& read,
-                 const JobOptions& options);
+void ReadHeaders(int64_t count, const std::function<void(int64_t)>& read, const JobOptions& options,
+                 bool are_remote = false);
 
 }  // namespace tensorhaul::exec

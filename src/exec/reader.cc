@@ -32,7 +32,8 @@ void RunCopies(const plan::Plan& plan, const TileContext& context) {
 
 void RunPlan(plan::Plan plan, PlanOptions how, const JobOptions& options) {
   plan::SortByPosition(plan);
-  Work work{.most_task_bytes = int64_t{8} << 20};
+  // It holds no slabs.
+  Work work{.most_task_bytes = int64_t{8} << 20, .fetched_share = 0.75};
   work.items.reserve(plan.size());
   int64_t total = 0;
   for (const plan::Copy& copy : plan) {

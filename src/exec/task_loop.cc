@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <memory>
+#include <optional>
 #include <utility>
 
 #include "base/dims.h"
+#include "io/remote_settings.h"
 #include "kernels/kernels.h"
 
 namespace tensorhaul::exec {
@@ -22,21 +24,61 @@ int64_t TaskBytes(int64_t total, int64_t threads, int64_t most) {
                   1 + (total / kMostTasks));
 }
 
-// Cuts the steps, in order, into tasks. Small items share a task.
+// How work that reads a remote source is cut into tasks, and how those are fetched.
+struct Pace {
+  std::vector<Work::Item> items{};  // With their bytes as they are fetched.
+  int64_t task_bytes = 0;
+  int64_t buffer_bytes = 0;
+  int64_t reads_in_flight = 0;
+};
+
+// Each task is then about one request, as large as the memory for all that are in flight allows.
+std::optional<Pace> RemotePace(const Work& work, const Job& job) {
+  constexpr int64_t kLeastRequestBytes = int64_t{1} << 20;
+  constexpr int64_t kMostRequestBytes = int64_t{8} << 20;
+  if (!work.add_ranges || !io::LiveRemoteSource::AreAny()) return std::nullopt;
+  Pace pace{work.items};
+  bool is_remote = false;
+  int64_t total = 0;
+  for (size_t i = 0; i < work.items.size(); ++i) {
+    Work::Item& item = pace.items[i];
+    io::RangeList ranges;
+    if (item.steps > 0) work.add_ranges(i, {0, 1}, ranges);
+    if (const int64_t fetched = io::RemoteBytes(ranges); fetched > 0) {
+      is_remote = true;
+      item.bytes = fetched * item.steps;
+    }
+    total += item.bytes;
+  }
+  if (!is_remote) return std::nullopt;
+  const auto memory =
+      static_cast<int64_t>(work.fetched_share * static_cast<double>(job.max_memory()));
+  pace.reads_in_flight =
+      std::clamp<int64_t>(memory / kLeastRequestBytes, 1, io::RequestsInFlight());
+  pace.buffer_bytes = memory / pace.reads_in_flight;
+  // The rest of the buffer is for the gaps between the steps' ranges.
+  pace.task_bytes = std::min({std::max(2 * total / pace.reads_in_flight, kLeastRequestBytes),
+                              pace.buffer_bytes / 16 * 15, kMostRequestBytes});
+  return pace;
+}
+
+// Cuts the steps, in order, into tasks. Small items share a task. With `is_a_limit`, only a single
+// step may be larger than `task_bytes`.
 class Tasks {
  public:
-  Tasks(const std::vector<Work::Item>& items, int64_t task_bytes) : items_(items) {
+  Tasks(const std::vector<Work::Item>& items, int64_t task_bytes, bool is_a_limit) : items_(items) {
     int64_t room = 0;
     for (size_t i = 0; i < items.size(); ++i) {
       const auto [steps, bytes, stage] = items[i];
       if (i > 0 && stage != items[i - 1].stage) room = 0;
       for (int64_t step = 0; step < steps;) {
-        if (room <= 0) {
+        const int64_t step_bytes = std::max<int64_t>(CeilDiv(bytes, steps), 1);
+        if (room < (is_a_limit ? step_bytes : 1)) {
           starts_.push_back({i, step});
           room = task_bytes;
         }
-        const int64_t step_bytes = std::max<int64_t>(CeilDiv(bytes, steps), 1);
-        const int64_t taken = std::min(steps - step, CeilDiv(room, step_bytes));
+        const int64_t fitting = is_a_limit ? room / step_bytes : CeilDiv(room, step_bytes);
+        const int64_t taken = std::clamp<int64_t>(fitting, 1, steps - step);
         step += taken;
         room -= taken * step_bytes;
       }
@@ -73,9 +115,12 @@ class Tasks {
 void RunWork(const Work& work, Job& job) {
   int64_t total = 0;
   for (const Work::Item& item : work.items) total += item.bytes;
-  const Tasks tasks(work.items, TaskBytes(total, job.threads(), work.most_task_bytes));
+  const std::optional<Pace> remote = RemotePace(work, job);
+  const Tasks tasks =
+      remote ? Tasks(remote->items, remote->task_bytes, true)
+             : Tasks(work.items, TaskBytes(total, job.threads(), work.most_task_bytes), false);
   io::BatchOptions options = work.batch;
-  options.buffer_bytes = job.fetch_budget();
+  options.buffer_bytes = remote ? remote->buffer_bytes : job.fetch_budget();
   // One thread fetches and runs a task, and only then does the task have a batch.
   std::vector<std::unique_ptr<io::Batch>> batches(tasks.count());
   const auto batch_of = [&](int64_t task) -> std::unique_ptr<io::Batch>& {
@@ -110,7 +155,8 @@ void RunWork(const Work& work, Job& job) {
   job.ParallelFor(tasks.count(), run,
                   {.is_cold = [&](int64_t task) { return batch_of(task)->IsCold(); },
                    .fetch = [&](int64_t task) { batch_of(task)->Fetch(); },
-                   .await_turn = await_turn});
+                   .await_turn = await_turn,
+                   .reads_in_flight = remote ? remote->reads_in_flight : 0});
 }
 
 }  // namespace tensorhaul::exec

@@ -35,6 +35,8 @@ struct Work {
   std::function<void(size_t item, const Interval& steps, io::RangeList&)> add_ranges{};
   io::BatchOptions batch{};  // The job sets the size of its buffers.
   int64_t most_task_bytes = int64_t{2} << 20;
+  // The share of the memory budget that may hold what has been fetched from a remote source.
+  double fetched_share = 0.5;
   // If set, these bracket each task: one blocks until its stage may be worked on, and the other
   // hears of steps whose results any thread can now see.
   std::function<void(size_t stage, Job&)> await_turn{};

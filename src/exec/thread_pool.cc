@@ -3,6 +3,7 @@
 #include <pthread.h>
 #include <sched.h>
 
+#include <algorithm>
 #include <condition_variable>
 #include <csignal>
 #include <mutex>
@@ -36,6 +37,12 @@ class PooledThread {
     std::unique_lock lock(mutex_);
     waiting_work_ = nullptr;
     changed_.wait(lock, [&] { return !working_; });
+  }
+
+  bool StopWithin(std::chrono::milliseconds time) {
+    std::unique_lock lock(mutex_);
+    waiting_work_ = nullptr;
+    return changed_.wait_for(lock, time, [&] { return !working_; });
   }
 
  private:
@@ -136,6 +143,11 @@ Helpers::~Helpers() {
     thread->Stop();
     Pool::OfProcess().GiveBack(std::move(thread));
   }
+}
+
+bool Helpers::WaitFor(std::chrono::milliseconds time) {
+  return std::ranges::all_of(threads_,
+                             [&](const auto& thread) { return thread->StopWithin(time); });
 }
 
 void Helpers::GrowTo(int64_t count) {

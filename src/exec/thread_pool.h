@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -25,6 +26,8 @@ class Helpers {
 
   // Starts `work` on more threads, until there are `count` or the process can have no more.
   void GrowTo(int64_t count);
+  // Takes the work back from those that have not begun. False if another still works after `time`.
+  bool WaitFor(std::chrono::milliseconds time);
   bool empty() const { return threads_.empty(); }
 
  private:

@@ -84,11 +84,11 @@ Layout LayOutTorchFile(Contents& contents, Specs specs, const io::Location& path
   return torch::LayOutFile(contents.tree, specs, index, contents.metadata);
 }
 
-Layout LayOutDcpFolder(Contents& contents, Specs specs, const io::Location& /*path*/,
+Layout LayOutDcpFolder(Contents& contents, Specs specs, const io::Location& path,
                        Warnings& warnings) {
   const torch::SpecIndex index = PrepareTree(contents, specs, warnings);
-  return dcp::LayOutFolder(contents.tree, specs, index, contents.metadata, contents.max_shard_size,
-                           warnings);
+  return dcp::LayOutFolder(contents.tree, specs, index, contents.metadata,
+                           dcp::FirstFileNumber(path), contents.max_shard_size, warnings);
 }
 
 struct Row {

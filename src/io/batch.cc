@@ -43,7 +43,15 @@ Batch::Batch(RangeList wanted, const BatchOptions& options) : options_(options) 
   });
   SortRanges(wanted);
   regions_ = DenseRegions(wanted);
-  requests_ = MergeRequests(buffered);
+  requests_ = MergeRequests(buffered, options.most_gap_bytes);
+  // More requests at once are better than a window, which asks for its parts in turn.
+  const auto is_remote = [](const Range& range) { return range.source->costs().is_remote; };
+  for (int64_t gap = std::min(options.buffer_bytes / 16, options.most_gap_bytes);
+       gap > ReadCosts().gap_bytes && TotalSize(requests_) > options.buffer_bytes &&
+       std::ranges::any_of(requests_, is_remote);
+       gap /= 4) {
+    requests_ = MergeRequests(buffered, gap);
+  }
 }
 
 // Waits for the last byte of the longest region, and tells whether it had to.
@@ -87,8 +95,10 @@ void Batch::FillBuffers() {
   for (auto first = buffers_.begin(), last = first; first != buffers_.end(); first = last) {
     const Source* const source = first->range.source;
     std::vector<Source::Request> reads;
-    for (; last != buffers_.end() && last->range.source == source; ++last) {
-      reads.push_back({last->range.offset, std::span(last->data, last->range.size)});
+    for (; last != buffers_.end(); ++last) {
+      const auto& [own, offset, size] = last->range;
+      if (own != source && !(own->costs().is_remote && source->costs().is_remote)) break;
+      reads.push_back({offset, std::span(last->data, size), own});
     }
     try {
       source->ReadBatch(reads);

@@ -19,6 +19,7 @@ struct BatchOptions {
   bool reads_around = true;
   // The ranges are so small that even a local file's are best read together.
   bool buffers_all = false;
+  int64_t most_gap_bytes = INT64_MAX;  // A request reads through no larger gap.
 };
 
 // All the bytes that one task reads, fetched in the way that suits each source. Those of a source

@@ -4,10 +4,9 @@
 #include <cerrno>
 #include <map>
 #include <mutex>
-#include <set>
 
 #include "base/fail.h"
-#include "base/text.h"
+#include "io/names_under.h"
 
 namespace tensorhaul::io {
 namespace {
@@ -15,19 +14,6 @@ namespace {
 using Files = std::map<std::string, std::shared_ptr<const std::string>>;
 
 std::string AsFolder(const std::string& key) { return key.ends_with('/') ? key : key + '/'; }
-
-// The first part of each key after `prefix`.
-std::vector<std::string> NamesUnder(const Files& files, const std::string& prefix) {
-  std::set<std::string> unique;
-  for (auto at = files.lower_bound(prefix); at != files.end() && at->first.starts_with(prefix);
-       ++at) {
-    unique.insert(
-        at->first.substr(prefix.size(), at->first.find('/', prefix.size()) - prefix.size()));
-  }
-  std::vector<std::string> names(unique.begin(), unique.end());
-  std::ranges::sort(names, NaturalLess);
-  return names;
-}
 
 struct State {
   // It is held while a writer's check calls back into the store.

@@ -22,6 +22,9 @@ class OutputFile {
   virtual void Reserve(int64_t size) = 0;
   // A hint, before any write, that the file will not be read soon, so that it need not be cached.
   virtual void BypassCache() {}
+  // Whether it keeps bytes in memory until those around them are there too. Its size must then be
+  // reserved first, and each byte written once, and soon after its neighbours.
+  virtual bool is_streamed() const { return false; }
   virtual void WriteAt(int64_t offset, std::span<const std::byte> bytes) = 0;
   // Makes the contents durable, and closes the file.
   virtual void Finish() = 0;
@@ -38,6 +41,10 @@ struct ReplaceRules {
   std::function<EntryNames()> check{};
   // Called now and then while another writer is waited for. It may throw to give up.
   std::function<void()> poll{};
+  // For a store that cannot exchange folders: the file by which readers find the checkpoint, and
+  // whether they then read only what that names.
+  std::string last_file{};
+  bool last_file_is_all_that_counts = false;
 };
 
 // A file or folder under construction, which appears at its target whole or not at all. Destroying

@@ -33,7 +33,7 @@ void SortRanges(RangeList& wanted) {
   });
 }
 
-std::vector<Range> MergeRequests(const RangeList& wanted) {
+std::vector<Range> MergeRequests(const RangeList& wanted, int64_t most_gap_bytes) {
   RangeList single;
   for (const StridedRange& ranges : wanted) {
     const auto& [first, count, stride] = ranges;
@@ -48,9 +48,18 @@ std::vector<Range> MergeRequests(const RangeList& wanted) {
   SortRanges(single);
   std::vector<Range> requests;
   for (const StridedRange& range : single) {
-    AppendMerged(requests, range.first, range.first.source->costs().gap_bytes);
+    AppendMerged(requests, range.first,
+                 std::min(range.first.source->costs().gap_bytes, most_gap_bytes));
   }
   return requests;
+}
+
+int64_t RemoteBytes(const RangeList& wanted) {
+  int64_t bytes = 0;
+  for (const Range& request : MergeRequests(wanted, 0)) {
+    if (request.source->costs().is_remote) bytes += request.size;
+  }
+  return bytes;
 }
 
 std::vector<Range> DenseRegions(const RangeList& wanted) {

@@ -7,18 +7,6 @@
 
 namespace tensorhaul::io {
 
-// Bytes of a source that follow one another.
-struct Range {
-  const Source* source = nullptr;
-  int64_t offset = 0;
-  int64_t size = 0;
-
-  int64_t end() const { return offset + size; }
-  bool Contains(const Range& inner) const {
-    return source == inner.source && offset <= inner.offset && inner.end() <= end();
-  }
-};
-
 // `count` ranges like `first`, which start `stride` bytes apart.
 struct StridedRange {
   Range first;
@@ -33,8 +21,12 @@ inline constexpr size_t kMostRanges = size_t{1} << 16;
 // Orders a list by source and offset.
 void SortRanges(RangeList& wanted);
 
-// The requests that deliver a sorted list most cheaply, by each source's costs.
-std::vector<Range> MergeRequests(const RangeList& wanted);
+// The requests that deliver a sorted list most cheaply, by each source's costs. They read through
+// no gap of more than `most_gap_bytes`.
+std::vector<Range> MergeRequests(const RangeList& wanted, int64_t most_gap_bytes = INT64_MAX);
+
+// The bytes of remote sources that a list needs, without the gaps between its entries.
+int64_t RemoteBytes(const RangeList& wanted);
 
 // The parts of the files that a sorted list uses much of, and that are worth having whole in the
 // page cache.

@@ -1,11 +1,14 @@
 #include "io/source.h"
 
 #include <algorithm>
+#include <atomic>
 
 #include "base/fail.h"
 
 namespace tensorhaul::io {
 namespace {
+
+std::atomic<int64_t> live_remote_sources = 0;
 
 class MemorySource final : public Source {
  public:
@@ -30,6 +33,10 @@ class MemorySource final : public Source {
 
 }  // namespace
 
+LiveRemoteSource::LiveRemoteSource() { ++live_remote_sources; }
+LiveRemoteSource::~LiveRemoteSource() { --live_remote_sources; }
+bool LiveRemoteSource::AreAny() { return live_remote_sources > 0; }
+
 void Source::CheckRange(int64_t offset, int64_t length) const {
   if (offset < 0 || length < 0 || offset > size() || length > size() - offset) {
     Fail(ErrorKind::kTruncated, name(),
@@ -38,7 +45,7 @@ void Source::CheckRange(int64_t offset, int64_t length) const {
 }
 
 void Source::ReadBatch(std::span<const Request> requests) const {
-  for (const auto& [offset, out] : requests) ReadAt(offset, out);
+  for (const Request& request : requests) ReadAt(request.offset, request.out);
 }
 
 std::string Source::ReadString(int64_t offset, int64_t length) const {

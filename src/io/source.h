@@ -26,6 +26,33 @@ struct ReadCosts {
   int64_t gap_bytes = 2048;
   // Every request waits, as for a network. A task's bytes are then fetched before it runs.
   bool has_latency = false;
+  // It is behind a network, whose speed comes from many requests in flight.
+  bool is_remote = false;
+};
+
+// Counts a remote source while it lives, so that jobs without any need not look for them.
+class LiveRemoteSource {
+ public:
+  LiveRemoteSource();
+  LiveRemoteSource(const LiveRemoteSource&) = delete;
+  LiveRemoteSource& operator=(const LiveRemoteSource&) = delete;
+  ~LiveRemoteSource();
+
+  static bool AreAny();
+};
+
+class Source;
+
+// Bytes of a source that follow one another.
+struct Range {
+  const Source* source = nullptr;
+  int64_t offset = 0;
+  int64_t size = 0;
+
+  int64_t end() const { return offset + size; }
+  bool Contains(const Range& inner) const {
+    return source == inner.source && offset <= inner.offset && inner.end() <= end();
+  }
 };
 
 // Bytes that can be read at any offset, by any number of threads at once.
@@ -43,9 +70,13 @@ class Source {
   struct Request {
     int64_t offset;
     std::span<std::byte> out;
+    const Source* other = nullptr;  // A remote source takes requests for the others too.
   };
   // Does ReadAt for each, in any order. A source that can have several in flight overrides it.
   virtual void ReadBatch(std::span<const Request> requests) const;
+  // For a remote source: fetches small ranges, of it or of other remote ones, all at once, and
+  // keeps them for the reads to come.
+  virtual void Preload(std::span<const Range> /*ranges*/) const {}
   virtual ReadCosts costs() const { return {}; }
 
   // The bytes themselves if they lie in memory, else null.

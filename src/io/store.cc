@@ -1,16 +1,26 @@
 #include "io/store.h"
 
+#include <array>
 #include <filesystem>
 #include <utility>
 
 #include "base/fail.h"
 #include "base/text.h"
 #include "io/local/local_store.h"
+#include "io/remote/stores.h"
 
 namespace tensorhaul::io {
 namespace {
 
 const ScopedMount* latest_mount = nullptr;
+
+using Locator = Location (*)(const std::string& url);
+constexpr auto kUrlSchemes =
+    std::to_array<std::pair<std::string_view, Locator>>({{"s3://", LocateInBucket},
+                                                         {"gs://", LocateInBucket},
+                                                         {"hf://", LocateOnHub},
+                                                         {"http://", LocateOnWeb},
+                                                         {"https://", LocateOnWeb}});
 
 }  // namespace
 
@@ -55,6 +65,9 @@ void CheckStaysInside(std::string_view relative, std::string_view named_by) {
 Location Locate(std::string path) {
   for (const ScopedMount* mount = latest_mount; mount != nullptr; mount = mount->previous_) {
     if (path.starts_with(mount->prefix_)) return {*mount->store_, std::move(path)};
+  }
+  for (const auto& [scheme, locate] : kUrlSchemes) {
+    if (Lowercase(path.substr(0, scheme.size())) == scheme) return locate(path);
   }
   return {*MakeLocalStore(), std::move(path)};
 }

@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -31,6 +32,11 @@ class Store : public std::enable_shared_from_this<Store> {
   // The names in a folder, in natural order, without the store's own unfinished outputs.
   virtual std::vector<std::string> List(const std::string& key) const = 0;
   virtual SourcePtr Open(const std::string& key) const = 0;
+
+  // Whether each question takes a request. Such a store remembers its answers.
+  virtual bool is_remote() const { return false; }
+  // A hint that these files will be asked for.
+  virtual void Expect(std::span<const std::string> /*keys*/) const {}
 
   // The key without links or relative parts.
   virtual std::string RealKey(const std::string& key) const { return key; }
@@ -95,7 +101,7 @@ class Location {
 // Throws unless `relative`, which the file `named_by` gave, stays within any folder.
 void CheckStaysInside(std::string_view relative, std::string_view named_by);
 
-// Finds the store of a path that a user gave.
+// Finds the store of a path or URL that a user gave.
 Location Locate(std::string path);
 
 // While it lives, Locate gives the paths that begin with `prefix` to `store`. It is for tests: no

@@ -1,8 +1,18 @@
+import os
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
 pytest.register_assert_rewrite("support")
+
+# No test may reach a real cloud, or use the keys of whoever runs it.
+for name in [name for name in os.environ if name.startswith(("AWS_", "GS_"))]:
+    del os.environ[name]
+os.environ |= dict.fromkeys(["AWS_ENDPOINT_URL", "GS_ENDPOINT_URL"], "http://127.0.0.1:9")
+os.environ |= dict.fromkeys(["AWS_CONFIG_FILE", "AWS_SHARED_CREDENTIALS_FILE"], os.devnull)
+os.environ |= {"AWS_EC2_METADATA_DISABLED": "true", "HF_HUB_DISABLE_TELEMETRY": "1"}
+os.environ["no_proxy"] = "127.0.0.1,localhost"
 
 settings.register_profile(
     "seeded",

@@ -25,6 +25,15 @@ def checked_path(path: Any, role: str = "the path") -> Path:
     return text
 
 
+def is_url(path: Path) -> bool:
+    return os.fsdecode(path).lower().startswith(("s3://", "gs://", "hf://", "http://", "https://"))
+
+
+def anchored(path: Path) -> str:
+    """The same place, whatever the working directory becomes."""
+    return os.fsdecode(path) if is_url(path) else os.path.join(os.getcwd(), path)
+
+
 def dtype_name(dtype: DTypeLike) -> str:
     """torch's name for a dtype, without the module."""
     if isinstance(dtype, type):

@@ -20,7 +20,7 @@ from .._errors import (
 )
 from .._run.in_flight import process
 from .._run.request import Request
-from .arguments import Path, checked_path
+from .arguments import Path, checked_path, is_url
 from .restore import restore
 from .save import start_save
 
@@ -44,10 +44,11 @@ class CheckpointManager:
         if keep is not None and (type(keep) is not int or keep < 1):
             raise InvalidArgumentError(f"keep must be at least 1, or None for all, not {keep!r}")
         text = os.fspath(checked_path(folder, "the folder"))
-        if "://" in text:
-            raise UnsupportedError(f"{text}: this is a URL, but only local paths can be written")
+        if "://" in text and not text.lower().startswith(("s3://", "gs://")):
+            scheme = text.partition("://")[0]
+            raise UnsupportedError(f"a run's URL must start with s3:// or gs://, not {scheme}://")
         parent, name = os.path.split(text.rstrip("/") or "/")
-        self._folder = os.path.join(os.path.realpath(parent), name)
+        self._folder = text if is_url(text) else os.path.join(os.path.realpath(parent), name)
         self._keep = keep
         self._group = group
         self._threads = threads
@@ -72,7 +73,7 @@ class CheckpointManager:
             number = -1
         if not 0 <= number <= sys.maxsize:
             raise InvalidArgumentError(f"the step must be a whole number from 0 on, not {step!r}")
-        path = os.fspath(_core.step_path(self._folder, number))
+        path = _core.step_path(self._folder, number)
         request = Request(state, path, threads=self._threads)
         return start_save(request, "dcp", self._chosen_group(), lambda: self._tidy(number))
 

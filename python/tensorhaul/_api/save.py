@@ -15,7 +15,7 @@ from .._run.request import Request
 from .._run.saving import Saving
 from .._run.stateful import has_state_dict
 from .._run.survey import Survey
-from .arguments import DTypeLike, Path, Size, checked_path
+from .arguments import DTypeLike, Path, Size, anchored, checked_path
 from .checkpoint import Checkpoint
 
 
@@ -66,7 +66,7 @@ def start_save(
     after_commit: Callable[[], list[str]] | None = None,
 ) -> Future[None]:
     # The working directory may change while it runs.
-    request.path = os.path.join(os.getcwd(), request.path)
+    request.path = anchored(request.path)
     survey = _surveyed(request, format, group, in_background=True)
     return Saving(request, survey, group).start(copies=True, after_commit=after_commit)
 

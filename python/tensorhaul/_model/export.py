@@ -36,7 +36,7 @@ def model_of(state: Any) -> Any:
 def lacks_config(model: Any, folder: str) -> bool:
     """Whether the folder needs the config of a model whose state dict is saved as it is."""
     is_plain = is_pretrained(model) and getattr(model, "hf_quantizer", None) is None
-    return is_plain and not os.path.lexists(os.path.join(folder, "config.json"))
+    return is_plain and not _core.path_exists(os.path.join(folder, "config.json"))
 
 
 def _adapter_of(model: Any) -> str:

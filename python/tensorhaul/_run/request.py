@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import os
 import sys
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
 from .. import _core
-from .._api.arguments import DTypeLike, Path, Size, byte_count, checked_path, dtype_name
+from .._api.arguments import DTypeLike, Path, Size, anchored, byte_count, checked_path, dtype_name
 from .._arrays.held import Copies, HeldArrays
 from .._errors import InvalidArgumentError, WrongTypeError
 from .._model import export
@@ -83,7 +82,7 @@ class Request:
             raise WrongTypeError(f"metadata maps strings to strings, unlike {metadata!r}")
         base = None
         if self.config_from is not None:
-            base = os.path.abspath(checked_path(self.config_from, "config_from"))
+            base = anchored(checked_path(self.config_from, "config_from"))
         # PEFT cannot read an adapter in several files.
         size = sys.maxsize if is_adapter else byte_count(self.max_shard_size)
         return _core.SaveOptions(self.format, metadata, size, dtype, base)

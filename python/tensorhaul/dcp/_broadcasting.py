@@ -10,7 +10,7 @@ from torch.distributed.checkpoint.planner import LoadItemType, LoadPlan, LoadPla
 from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
-from .._api.arguments import Path, source_options
+from .._api.arguments import Path, is_url, source_options
 from .._api.checkpoint import open_core
 from .._arrays.frameworks import check_writable
 from .._arrays.targets import Parameter, TensorToFill
@@ -61,7 +61,7 @@ class BroadcastingTorchSaveReader(StorageReader):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:
-        return os.path.isfile(checkpoint_id)
+        return is_url(checkpoint_id) or os.path.isfile(checkpoint_id)
 
     def _open(self) -> Source:
         if self.checkpoint_id is None:

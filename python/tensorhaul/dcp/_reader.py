@@ -22,7 +22,7 @@ from torch.distributed.checkpoint.storage import StorageReader
 from torch.futures import Future
 
 from .. import _core
-from .._api.arguments import Path
+from .._api.arguments import Path, is_url
 from .._api.indexing import Ranges
 from .._arrays import frameworks
 from .._arrays.targets import local_ranges
@@ -112,12 +112,14 @@ class EngineReader(StorageReader):
 
     @classmethod
     def validate_checkpoint_id(cls, checkpoint_id: Path) -> bool:
-        return "://" not in os.fspath(checkpoint_id)
+        return is_url(checkpoint_id) or "://" not in os.fspath(checkpoint_id)
 
     def reset(self, checkpoint_id: Path | None = None) -> None:
         if checkpoint_id:
             if not self.validate_checkpoint_id(checkpoint_id):
-                raise InvalidArgumentError(f"{checkpoint_id}: only local paths can be read")
+                raise InvalidArgumentError(
+                    f"{checkpoint_id}: only local paths and s3, gs, hf and web URLs can be read"
+                )
             self.path = checkpoint_id
         self.load_id = str(uuid.uuid4())
         self._opened = None

@@ -12,8 +12,11 @@ using internal::RankSave;
 
 class DcpCoordinator final : public Coordinator {
  public:
-  DcpCoordinator(const Roster& roster, const RankSave::Input& input)
-      : roster_(roster), input_(input), numbers_(input.ranks) {
+  DcpCoordinator(const Roster& roster, const RankSave::Input& input, const Destination& target)
+      : roster_(roster),
+        input_(input),
+        first_file_(formats::dcp::FirstFileNumber(target.path())),
+        numbers_(input.ranks) {
     std::vector<std::map<int64_t, int64_t>> bytes(input.ranks);
     for (const Roster::Entry& entry : roster.entries()) {
       if (entry.kind == EntryKind::kTensor) ++planned_.tensors;
@@ -31,7 +34,8 @@ class DcpCoordinator final : public Coordinator {
   WriteResult planned() const override { return planned_; }
 
   void Assign(std::span<MessageWriter> orders) override {
-    for (size_t rank = 0; rank < orders.size(); ++rank) orders[rank].Ints(numbers_[rank]);
+    for (size_t rank = 0; rank < orders.size(); ++rank)
+      orders[rank].Int(first_file_).Ints(numbers_[rank]);
   }
 
   void Complete(std::span<const std::string> receipts, io::Output& output,
@@ -63,6 +67,7 @@ class DcpCoordinator final : public Coordinator {
  private:
   const Roster& roster_;
   const RankSave::Input& input_;
+  int64_t first_file_;
   std::vector<Dims> numbers_;  // Of the pieces that each rank writes, ascending.
   WriteResult planned_;
 };
@@ -70,7 +75,7 @@ class DcpCoordinator final : public Coordinator {
 class DcpRankWriter final : public RankWriter {
  public:
   DcpRankWriter(const Holdings& holdings, const RankSave::Input& input, MessageReader& order)
-      : holdings_(holdings), input_(input), numbers_(order.Ints()) {}
+      : holdings_(holdings), input_(input), first_file_(order.Int()), numbers_(order.Ints()) {}
 
   Dims pieces() const override { return numbers_; }
 
@@ -97,7 +102,8 @@ class DcpRankWriter final : public RankWriter {
                                               piece.tensor->dtype));
     }
     const std::vector<TensorSpec> specs = exec::SpecsOf(producers);
-    formats::dcp::DataFiles files(input_.rank, input_.options.max_shard_size, specs, index);
+    formats::dcp::DataFiles files(input_.rank, first_file_, input_.options.max_shard_size, specs,
+                                  index);
     MessageWriter receipt;
     for (const Value& item : items) {
       const Place place = files.Add(item);
@@ -111,14 +117,15 @@ class DcpRankWriter final : public RankWriter {
  private:
   const Holdings& holdings_;
   const RankSave::Input& input_;
+  int64_t first_file_;
   Dims numbers_;
 };
 
 }  // namespace
 
-std::unique_ptr<Coordinator> MakeDcpCoordinator(const Roster& roster,
-                                                const RankSave::Input& input) {
-  return std::make_unique<DcpCoordinator>(roster, input);
+std::unique_ptr<Coordinator> MakeDcpCoordinator(const Roster& roster, const RankSave::Input& input,
+                                                const Destination& target) {
+  return std::make_unique<DcpCoordinator>(roster, input, target);
 }
 
 std::unique_ptr<RankWriter> MakeDcpRankWriter(const Holdings& holdings,

@@ -2,6 +2,7 @@
 
 #include "api/output/pipeline.h"
 #include "api/view.h"
+#include "base/fail.h"
 #include "formats/dcp/writer.h"
 #include "tensorhaul/save.h"
 
@@ -15,6 +16,10 @@ struct DcpDraft::State {
 DcpDraft::DcpDraft(const std::filesystem::path& folder, int64_t bytes)
     : state_(std::make_unique<State>(
           State{{io::Locate(folder), Format::kDcp, api::Destination::Replace::kDcpFiles}})) {
+  if (state_->target.path().store().is_remote()) {
+    Fail(ErrorKind::kUnsupported, state_->target.path().key(),
+         "FileSystemWriter cannot write to a URL; tensorhaul.save and save_async can");
+  }
   state_->output = api::BeginOutput(state_->target, bytes);
 }
 
@@ -46,7 +51,7 @@ std::vector<DcpPlace> WriteDcpItems(const std::filesystem::path& folder, const s
     producers.push_back(exec::ProduceTensor(chunk->state().tensor, chunk->state().tensor.dtype));
   }
   const std::vector<TensorSpec> specs = exec::SpecsOf(producers);
-  formats::dcp::DataFiles files(rank, SaveOptions().max_shard_size, specs, index);
+  formats::dcp::DataFiles files(rank, 0, SaveOptions().max_shard_size, specs, index);
   std::vector<DcpPlace> places(items.size());
   for (size_t i = 0; i < items.size(); ++i) {
     if (!std::holds_alternative<View>(items[i])) continue;

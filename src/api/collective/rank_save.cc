@@ -7,6 +7,7 @@
 
 #include "api/collective/roles.h"
 #include "base/fail.h"
+#include "io/interruption.h"
 #include "tensorhaul/version.h"
 
 namespace tensorhaul::internal {
@@ -135,7 +136,7 @@ std::vector<std::string> RankSave::Orders(std::span<const std::string> answers) 
   state.target = std::make_unique<api::Destination>(state.path, state.format,
                                                     api::Destination::Replace::kModel);
   state.coordinator = state.format == Format::kDcp
-                          ? api::MakeDcpCoordinator(state.roster, state.input)
+                          ? api::MakeDcpCoordinator(state.roster, state.input, *state.target)
                           : api::MakeSafetensorsCoordinator(state.roster, state.input,
                                                             *state.target, state.shares_files);
   state.result = state.coordinator->planned();
@@ -143,7 +144,8 @@ std::vector<std::string> RankSave::Orders(std::span<const std::string> answers) 
   state.output = api::BeginOutput(*state.target, state.result.bytes);
 
   std::vector<MessageWriter> writers(state.input.ranks);
-  for (MessageWriter& order : writers) order.String(state.output->token());
+  const std::string token = writers.size() > 1 ? state.output->token() : "";
+  for (MessageWriter& order : writers) order.String(token);
   state.coordinator->Assign(writers);
   std::vector<std::string> orders(writers.size());
   std::ranges::transform(writers, orders.begin(), &MessageWriter::Finish);
@@ -168,6 +170,8 @@ std::vector<size_t> RankSave::HeldInUse() const {
 }
 
 WriteResult RankSave::Run(const Exchange& exchange, const JobOptions& job) {
+  exec::Job polling(job, 0);
+  const io::ScopedPoll waiting([&] { polling.Poll(); });
   std::vector<std::string> warnings;
   JobOptions writing = job;
   std::mutex mutex;

@@ -43,7 +43,8 @@ class RankWriter {
 
 // In a DCP folder each rank has files of its own, and each piece is a chunk.
 std::unique_ptr<Coordinator> MakeDcpCoordinator(const Roster& roster,
-                                                const internal::RankSave::Input& input);
+                                                const internal::RankSave::Input& input,
+                                                const Destination& target);
 std::unique_ptr<RankWriter> MakeDcpRankWriter(const Holdings& holdings,
                                               const internal::RankSave::Input& input,
                                               MessageReader& order);

@@ -57,6 +57,8 @@ struct Round {
   Parcels sent{};
   Parcels received{};
   Parcels kept{};  // The rank's own fragments of the slabs that it writes.
+  // How many of the slabs that need no exchange lie before the last that the rank gets now.
+  size_t local_end = 0;
 
   int64_t bytes() const { return sent.bytes() + received.bytes() + kept.bytes(); }
 };
@@ -96,6 +98,7 @@ class SafetensorsRankWriter final : public RankWriter {
         continue;
       }
       Round& round = rounds_[route.round];
+      if (route.writer == rank_) round.local_end = local_.size();
       round.routes.push_back(&route);
       for (const plan::Fragment& fragment : route.fragments) {
         const auto [parcels, peer] = ParcelsFor(round, route, fragment);
@@ -126,15 +129,15 @@ class SafetensorsRankWriter final : public RankWriter {
     ReadySlabs ready;
     size_t turn = 0;
     size_t local = 0;
-    // While one round is packed and exchanged, the last one's slabs are written, with a share of
-    // those that need no exchange.
+    // While one round is packed and exchanged, the last one's slabs are written, and those near
+    // them that need no exchange, so that each file fills from its start to its end.
     for (auto& [number, round] : rounds_) {
       ReadySlabs coming;
       auto exchanged = std::async(&SafetensorsRankWriter::RunRound, this, std::ref(round),
                                   memory_.at(turn++ % 2), std::cref(exchange), std::cref(job),
                                   failure, std::ref(coming));
       failure.Attempt([&] {
-        for (; local < local_.size() * turn / rounds_.size(); ++local) AddLocal(local, ready);
+        for (; local < round.local_end; ++local) AddLocal(local, ready);
         WriteSlabs(ready, job);
       });
       const FirstFailure of_round = exchanged.get();

@@ -69,6 +69,7 @@ void Destination::Publish(io::Output& written, const std::function<void()>& also
     }
     if (also_check) also_check();
     if (!is_folder() || !path_.IsFolder()) return {};
+    if (format() == Format::kDcp && path_.store().is_remote()) CheckDataFilesAreNew(written);
     if (replace_ == Replace::kDcpFiles) {
       std::vector<std::string> names = path_.List();
       std::erase_if(names, std::not_fn(formats::dcp::IsFileName));
@@ -76,7 +77,21 @@ void Destination::Publish(io::Output& written, const std::function<void()>& also
     }
     return OutdatedEntries(path_, written.Entries(), brings_config_, warnings);
   };
-  written.Publish({replace_ != Replace::kNothing, check, poll});
+  io::ReplaceRules rules{replace_ != Replace::kNothing, check, poll};
+  if (is_folder() && path_.store().is_remote()) {
+    rules.last_file_is_all_that_counts = format() == Format::kDcp;
+    rules.last_file =
+        format() == Format::kDcp ? ".metadata" : FileThatLoadersTake(written.Entries());
+  }
+  written.Publish(rules);
+}
+
+void Destination::CheckDataFilesAreNew(const io::Output& written) const {
+  for (const std::string& name : written.Entries()) {
+    if (!name.ends_with(".distcp") || !(path_ / name).Exists()) continue;
+    Fail(ErrorKind::kExists, path_.key(),
+         "another run wrote this while the output was made, so it was not replaced");
+  }
 }
 
 }  // namespace tensorhaul::api

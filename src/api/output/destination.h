@@ -38,6 +38,7 @@ class Destination {
  private:
   void CheckApartFrom(const Catalog& source) const;
   void CheckReplaceable() const;
+  void CheckDataFilesAreNew(const io::Output& written) const;
 
   io::Location path_;
   const formats::Writer* writer_;

@@ -83,7 +83,7 @@ class Rank {
            "the ranks would write different outputs; give each the same source and options");
     }
     if (team_.rank == 0) output_ = BeginOutput(target_, plan.result.bytes);
-    const std::string token = Exchange(output_ ? output_->token() : "")[0];
+    const std::string token = Exchange(output_ && team_.size > 1 ? output_->token() : "")[0];
     if (!output_) output_ = JoinOutput(target_.path(), target_.writer().kind, token, team_.rank);
   }
 
@@ -161,6 +161,10 @@ std::unique_ptr<io::Output> BeginOutput(const Destination& target, int64_t bytes
 std::unique_ptr<io::Output> JoinOutput(const io::Location& path, io::Output::Kind kind,
                                        const std::string& token, int64_t rank) {
   std::unique_ptr<io::Output> output = path.store().Join(path.key(), kind, token);
+  if (!output && path.store().is_remote()) {
+    Fail(ErrorKind::kNotFound, path.key(),
+         "rank {} cannot see what rank 0 has begun there; all ranks must use one endpoint", rank);
+  }
   if (!output) {
     Fail(ErrorKind::kNotFound, token,
          "rank {} cannot see this folder; the output must be on a file system that all ranks "

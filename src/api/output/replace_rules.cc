@@ -74,6 +74,17 @@ bool HoldsCheckpoint(const io::Location& folder) {
   });
 }
 
+std::string FileThatLoadersTake(const std::vector<std::string>& names) {
+  std::string taken;
+  for (const std::string& name : names) {
+    const auto weights = ParseWeightsName(name);
+    if (!weights || !weights->is_standard()) continue;
+    if (weights->kind == WeightsName::Kind::kIndex) return name;
+    taken = name;
+  }
+  return taken;
+}
+
 Json ConfigInFolder(const io::Location& folder) {
   if (!(folder / "config.json").IsFile()) return {};
   return ReadOrDefault([&] { return formats::hf_folder::ReadJsonFile(folder / "config.json"); });

@@ -12,6 +12,9 @@ namespace tensorhaul::api {
 
 bool HoldsCheckpoint(const io::Location& folder);
 
+// Of the files of one model: its index, or else its weights.
+std::string FileThatLoadersTake(const std::vector<std::string>& names);
+
 // Null if the folder has no config.json, or a broken one.
 Json ConfigInFolder(const io::Location& folder);
 

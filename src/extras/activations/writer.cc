@@ -66,6 +66,10 @@ ActivationWriter::ActivationWriter(const std::filesystem::path& path, const JobO
     : path_(path), job_(job) {
   job_.max_memory = std::min(job_.max_memory, kMostMemory);
   const io::Location location = io::Locate(path);
+  if (location.store().is_remote()) {
+    Fail(ErrorKind::kUnsupported, location.key(),
+         "a block file grows, so it cannot be written to a URL");
+  }
   if (location.IsFolder()) {
     Fail(ErrorKind::kExists, path.string(), "is a folder, so a block file cannot replace it");
   }

@@ -68,6 +68,7 @@ class Assembler {
     for (const Entry& entry : entries_) {
       if (entry.is_tensor) names.Claim(entry.name, catalog_.path, catalog_.warnings);
     }
+    PreloadValues();
     Nesting nesting(std::ssize(entries_));
     for (Entry& entry : entries_) {
       if (!entry.is_tensor) {
@@ -91,6 +92,20 @@ class Assembler {
   [[noreturn]] static void FailDisagreement(const Metadata& metadata, const std::string& name) {
     Fail(ErrorKind::kCorrupt, metadata.path(),
          "disagrees with an earlier rank on the kind, dtype or shape of {}", Quoted(name));
+  }
+
+  // A run has hundreds of small values, and reading each takes several requests otherwise.
+  void PreloadValues() const {
+    constexpr int64_t kMostValueBytes = int64_t{64} << 10;
+    std::vector<io::Range> ranges;
+    for (const Entry& entry : entries_) {
+      for (const Item& copy : entry.copies) {
+        const auto& [source, offset, size] = copy.bytes;
+        if (source->costs().is_remote && size <= kMostValueBytes)
+          ranges.push_back({source.get(), offset, size});
+      }
+    }
+    if (!ranges.empty()) ranges[0].source->Preload(ranges);
   }
 
   void AddStrings(const Metadata& metadata, const Node& dict,

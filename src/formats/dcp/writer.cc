@@ -1,6 +1,7 @@
 #include "formats/dcp/writer.h"
 
 #include "base/fail.h"
+#include "base/text.h"
 #include "formats/dcp/flatten.h"
 
 namespace tensorhaul::formats::dcp {
@@ -30,10 +31,21 @@ Layout DataFiles::Finish(bool is_of_a_run) {
   return std::move(layout_);
 }
 
+int64_t FirstFileNumber(const io::Location& folder) {
+  if (!folder.store().is_remote()) return 0;
+  int64_t first = 0;
+  for (const std::string& name : folder.List()) {
+    const auto numbers = MatchGlob("__*_*.distcp", name);
+    const int64_t taken = numbers ? ParseCount(numbers->back()).value_or(-1) : -1;
+    if (taken < INT64_MAX / 2) first = std::max(first, taken + 1);
+  }
+  return first;
+}
+
 Layout LayOutFolder(const Value& tree, std::span<const TensorSpec> specs,
                     const torch::SpecIndex& index,
-                    const std::map<std::string, std::string>& metadata, int64_t max_file_size,
-                    std::vector<std::string>& warnings) {
+                    const std::map<std::string, std::string>& metadata, int64_t first_file,
+                    int64_t max_file_size, std::vector<std::string>& warnings) {
   std::vector<std::string> names;
   for (const TensorSpec& spec : specs) names.push_back(spec.name);
   const FlatTree flat = Flatten(tree, names);
@@ -43,7 +55,7 @@ Layout LayOutFolder(const Value& tree, std::span<const TensorSpec> specs,
         "strings: " +
         QuotedList(flat.respelled));
   }
-  DataFiles files(0, max_file_size, specs, index);
+  DataFiles files(0, first_file, max_file_size, specs, index);
   std::vector<Listed> entries;
   for (const auto& [name, path, value] : flat.items) {
     Listed& entry = entries.emplace_back(Listed{name, path});

@@ -51,6 +51,10 @@ Catalog ReadIndexed(const io::Location& folder, const std::vector<std::string>& 
     }
   }
 
+  std::vector<std::string> keys;
+  keys.reserve(index.files.size());
+  for (const std::string& file : index.files) keys.push_back((folder / file).key());
+  folder.store().Expect(keys);
   std::vector<io::Location> paths;
   for (size_t f = 0; f < index.files.size(); ++f) {
     const io::Location& path = paths.emplace_back(folder / index.files[f]);

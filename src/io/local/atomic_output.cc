@@ -44,7 +44,8 @@ fs::path Resolve(const fs::path& target) {
   if (target.empty()) Fail(ErrorKind::kInvalidArgument, "", "the output path is empty");
   if (IsUrl(target)) {
     Fail(ErrorKind::kUnsupported, target.string(),
-         "this is a URL, but only local paths can be written; write to one, and upload that");
+         "this is a URL, but not one that starts with s3:// or gs://, as a string; write to a "
+         "local path, and upload that");
   }
   std::error_code error;
   fs::path path = fs::absolute(target, error);

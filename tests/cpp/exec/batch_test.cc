@@ -37,7 +37,7 @@ class FarSource final : public io::Source {
   void ReadBatch(std::span<const Request> requests) const override {
     if (traffic_.is_down) throw Error(ErrorKind::kIo, name(), "the server is down");
     ++traffic_.round_trips;
-    for (const auto& [offset, out] : requests) {
+    for (const auto& [offset, out, other] : requests) {
       ++traffic_.requests;
       traffic_.bytes += std::ssize(out);
       for (int64_t most = traffic_.longest;

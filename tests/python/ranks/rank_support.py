@@ -27,6 +27,8 @@ _CONTEXT.set_forkserver_preload(
 )
 # Far below gloo's timeout, so that a rank that waits for one fails its test.
 PATIENCE = 120
+# The ranks get these variables as they are now, and not as they were when their server started.
+_SETTINGS = "TENSORHAUL_", "AWS_"
 
 
 def _take_gpu(rank):
@@ -36,6 +38,8 @@ def _take_gpu(rank):
 
 
 def _rank_main(rank, size, store, backend, settings, outcome, function, arguments):
+    for key in [key for key in os.environ if key.startswith(_SETTINGS)]:
+        del os.environ[key]
     os.environ |= settings
     os.environ |= {"GLOO_SOCKET_IFNAME": "lo", "RANK": str(rank), "LOCAL_RANK": str(rank)}
     os.environ["WORLD_SIZE"] = str(size)
@@ -58,7 +62,7 @@ def run_ranks(size, function, *arguments, dying=(), backend="gloo"):
     """Returns what `function` returned on each rank but the `dying`."""
     with tempfile.TemporaryDirectory() as folder:
         processes, pipes = [], {}
-        settings = {key: text for key, text in os.environ.items() if key.startswith("TENSORHAUL_")}
+        settings = {key: text for key, text in os.environ.items() if key.startswith(_SETTINGS)}
         try:
             for rank in range(size):
                 ours, theirs = _CONTEXT.Pipe()

@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from rank_support import split_experts, write_fp8
 
 import tensorhaul
-from support import assert_same_bits, write_folder
+from support import assert_same_bits, raw_bytes, write_folder
 from support.quantized import CASES, block_fp8, fp8_config, mxfp4
 from tensorhaul._arrays import device_copy, transfer, unpacking
 
@@ -49,7 +49,8 @@ class Device:
         expected = lazy.read(shard=shard, dtype=dtype)
         out = torch.full_like(expected, 7, device=self.name)
         self.fill(out, lambda out: lazy.read(shard=shard, out=out), **options)
-        assert_same_bits(out.cpu(), expected)
+        # Even the NaNs must be the same ones.
+        assert torch.equal(raw_bytes(out.cpu()), raw_bytes(expected))
         return self.expanded / out.numel()
 
 

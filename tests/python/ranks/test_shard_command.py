@@ -16,6 +16,7 @@ from safetensors.torch import load_file, save_file
 
 import tensorhaul
 from support import ROOT, assert_same_bits, assert_same_tensors, bytes_read, cli, write_folder
+from support.mock_server import free_port
 from support.quantized import CASES, mxfp4
 from tensorhaul import Replicate, Shard, StridedShard
 
@@ -192,12 +193,6 @@ def test_quantized_experts_are_fused_and_sharded_at_once(tmp_path):
 ENVIRONMENT = os.environ | {"GLOO_SOCKET_IFNAME": "lo", "PYTHONPATH": str(ROOT / "python")}
 
 
-def free_port():
-    with socket.socket() as probe:
-        probe.bind(("127.0.0.1", 0))
-        return str(probe.getsockname()[1])
-
-
 def files_of(folder):
     return {path.name: path.read_bytes() for path in folder.iterdir()}
 
@@ -281,7 +276,7 @@ def test_nothing_is_published_if_a_rank_is_killed(tmp_path):
         file.write(len(header).to_bytes(8, "little") + header)
         file.truncate(file.tell() + 2 * size)
     command = ["convert", tmp_path / "in.safetensors", tmp_path / "out", "--max-shard-size=1"]
-    world = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": free_port()}
+    world = {"WORLD_SIZE": "2", "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(free_port())}
     first, second = (
         subprocess.Popen(
             [sys.executable, "-m", "tensorhaul", *command], env=ENVIRONMENT | world | {"RANK": rank}

@@ -45,6 +45,20 @@ Archive::Archive(io::Extent bytes, std::shared_ptr<Inflater> inflater)
   std::string_view rest = directory;
   for (int64_t i = 0; i < count; ++i) ReadEntry(rest);
   if (!rest.empty()) FailDamaged("its directory holds more than it counts");
+  if (bytes_.source->costs().is_remote) PreloadHeaders();
+}
+
+void Archive::PreloadHeaders() const {
+  // It takes in the padding, and the contents of the tiny records.
+  constexpr int64_t kAfterName = 192;
+  std::vector<io::Range> headers;
+  for (const auto& [name, entry] : entries_) {
+    const int64_t left = entry.header_offset < 0 ? 0 : bytes_.size - entry.header_offset;
+    if (left <= 0) continue;
+    headers.push_back({bytes_.source.get(), bytes_.offset + entry.header_offset,
+                       std::min(left, kLocalSize + std::ssize(name) + kAfterName)});
+  }
+  bytes_.source->Preload(headers);
 }
 
 void Archive::FailDamaged(std::string_view why) const {

@@ -52,6 +52,7 @@ class Archive {
 
   [[noreturn]] void FailDamaged(std::string_view why) const;
   io::Extent FindDirectory(int64_t& count) const;
+  void PreloadHeaders() const;
   void ReadEntry(std::string_view& directory);
 
   io::Extent bytes_;

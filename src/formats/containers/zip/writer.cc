@@ -11,6 +11,8 @@ namespace tensorhaul::formats::zip {
 namespace {
 
 constexpr int64_t kAlignment = 64;
+constexpr int64_t kLocalCrcAt = 14;
+constexpr int64_t kCentralCrcAt = 16;
 constexpr int64_t kVersion = 45;       // The one that brought zip64.
 constexpr int64_t kUtf8Names = 0x800;  // A flag.
 constexpr int64_t kFirstDate = 0x21;   // 1 January 1980: files are reproducible.
@@ -75,9 +77,10 @@ std::string EndRecords(int64_t count, int64_t directory_size, int64_t at) {
 }
 
 // Adds the framing of an archive that starts at `start`, and returns where it ends. `place` is
-// told of each tensor's slot, and returns its checksum.
+// told of each tensor's slot, and returns its checksum. `crc_offsets` gets the places of that.
 int64_t Frame(const std::vector<NewRecord>& records, int64_t start, std::vector<Framing>& framing,
-              const std::function<uint32_t(const FileLayout::Slot&)>& place) {
+              const std::function<uint32_t(const FileLayout::Slot&)>& place,
+              std::vector<std::array<int64_t, 2>>& crc_offsets) {
   int64_t at = 0;
   const auto emit = [&](const std::string& bytes) {
     if (framing.empty() || framing.back().offset + std::ssize(framing.back().bytes) != start + at) {
@@ -87,15 +90,20 @@ int64_t Frame(const std::vector<NewRecord>& records, int64_t start, std::vector<
     at += std::ssize(bytes);
   };
   std::string directory;
+  const size_t first_slot = crc_offsets.size();
   for (const NewRecord& record : records) {
     const int64_t size = record.tensor_bytes + std::ssize(record.text);
     const int64_t contents = start + at + std::ssize(LocalHeader(record, size, 0, at));
     const uint32_t crc = record.tensor != NewRecord::kNoTensor ? place({record.tensor, contents})
                                                                : Crc32(io::AsBytes(record.text));
+    if (record.tensor != NewRecord::kNoTensor) {
+      crc_offsets.push_back({start + at + kLocalCrcAt, std::ssize(directory) + kCentralCrcAt});
+    }
     directory += CentralHeader(record, size, crc, at);
     emit(LocalHeader(record, size, crc, at) + record.text);
     at += record.tensor_bytes;
   }
+  for (auto& [local, central] : std::span(crc_offsets).subspan(first_slot)) central += start + at;
   emit(directory + EndRecords(std::ssize(records), std::ssize(directory), at));
   return start + at;
 }
@@ -104,10 +112,13 @@ int64_t Frame(const std::vector<NewRecord>& records, int64_t start, std::vector<
 
 void FileWriter::AddArchive(std::vector<NewRecord> records) {
   std::vector<Framing> unused;
-  file_.size = Frame(records, file_.size, unused, [&](const FileLayout::Slot& slot) {
-    file_.slots.push_back(slot);
-    return 0U;
-  });
+  file_.size = Frame(
+      records, file_.size, unused,
+      [&](const FileLayout::Slot& slot) {
+        file_.slots.push_back(slot);
+        return 0U;
+      },
+      file_.crc_offsets);
   archives_.push_back(std::move(records));
 }
 
@@ -118,8 +129,10 @@ FileLayout FileWriter::Finish(std::string name) {
     std::vector<Framing> framing;
     int64_t at = 0;
     size_t slot = 0;
+    std::vector<std::array<int64_t, 2>> known;
     for (const auto& records : archives) {
-      at = Frame(records, at, framing, [&](const FileLayout::Slot&) { return crcs[slot++]; });
+      at =
+          Frame(records, at, framing, [&](const FileLayout::Slot&) { return crcs[slot++]; }, known);
     }
     return framing;
   };

@@ -1,0 +1,39 @@
+#include "tensorhaul/internal/remote.h"
+
+#include <unistd.h>
+
+#include "common.h"
+
+namespace tensorhaul::binding {
+namespace {
+
+// Only the main thread hears of signals, and others must not take the GIL for nothing.
+void CheckSignalsOnMainThread() {
+  if (gettid() != getpid()) return;
+  const nb::gil_scoped_acquire gil;
+  // A destructor may wait while an exception is on its way.
+  if (PyErr_Occurred() == nullptr && PyErr_CheckSignals() != 0) throw nb::python_error();
+}
+
+std::optional<nb::bytes> ReadBesideConfig(const Checkpoint& checkpoint, const std::string& name) {
+  std::optional<std::string> text;
+  {
+    const nb::gil_scoped_release released;
+    text = internal::ReadBesideConfig(checkpoint, name);
+  }
+  return text ? std::optional(nb::bytes(text->data(), text->size())) : std::nullopt;
+}
+
+}  // namespace
+
+void BindRemote(nb::module_& module) {
+  internal::SetPollOfProcess(CheckSignalsOnMainThread);
+  module.def(
+      "set_key_command",
+      [](const std::vector<Path>& words) { internal::SetKeyCommand({words.begin(), words.end()}); },
+      "arguments"_a);
+  module.def("read_beside_config", ReadBesideConfig, "checkpoint"_a, "name"_a);
+  module.def("path_exists", internal::PathExists, "path"_a, Released());
+}
+
+}  // namespace tensorhaul::binding

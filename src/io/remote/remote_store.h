@@ -1,0 +1,36 @@
+#pragma once
+
+#include "base/fail.h"
+#include "io/store.h"
+
+namespace tensorhaul::io {
+
+// A store behind a network, which can only be read unless it says otherwise.
+class RemoteStore : public Store {
+ public:
+  bool is_remote() const final { return true; }
+
+  // The store's memory of what it has seen is that one version.
+  void ReadOneVersion(const std::string& /*folder*/,
+                      const std::function<void(const Store&)>& read) const override {
+    read(*this);
+  }
+
+  // Every write starts here.
+  void Recover(const std::string& key, Output::Kind /*kind*/) const override { FailReadOnly(key); }
+  std::unique_ptr<Output> Begin(const std::string& key, Output::Kind /*kind*/) const override {
+    FailReadOnly(key);
+  }
+  std::unique_ptr<Output> Join(const std::string& key, Output::Kind /*kind*/,
+                               const std::string& /*token*/) const override {
+    FailReadOnly(key);
+  }
+
+ private:
+  [[noreturn]] static void FailReadOnly(const std::string& key) {
+    Fail(ErrorKind::kUnsupported, key,
+         "this URL can only be read; write to a local path, or to s3:// or gs://");
+  }
+};
+
+}  // namespace tensorhaul::io

@@ -1,0 +1,52 @@
+#pragma once
+
+#include <map>
+#include <string>
+
+#include "io/output.h"
+#include "io/remote/s3/bucket_store.h"
+#include "io/remote/s3/upload.h"
+
+namespace tensorhaul::io {
+
+// Makes an output's finished uploads show. Each write is on the condition that its key is as it was
+// seen, so that of two writers that race, at most one succeeds.
+class Publication {
+ public:
+  // `uploads` are by their names in the output. Those that are completed lose their IDs.
+  Publication(const BucketStore& store, std::string key, std::string output,
+              std::map<std::string, Upload>& uploads)
+      : store_(store),
+        bucket_(*store.bucket()),
+        key_(std::move(key)),
+        output_(std::move(output)),
+        uploads_(uploads) {}
+
+  void OfFile(const ReplaceRules& rules);
+  // `old_mark` is the ETag of a mark that was there before this output began, or empty.
+  void OfFolder(const ReplaceRules& rules, const std::string& old_mark);
+
+ private:
+  // An upload, and the ETag that its key must have; or none, if it must not exist.
+  struct Step {
+    Upload* upload;
+    std::optional<std::string> replaces;
+  };
+
+  void Complete(std::span<const Step> steps, bool is_conditional = true);
+  bool IsOurs(const std::string& path) const;
+
+  const BucketStore& store_;
+  const Bucket& bucket_;
+  std::string key_;
+  std::string output_;
+  std::map<std::string, Upload>& uploads_;
+  std::vector<std::string> created_;  // The paths that did not exist before.
+  bool is_in_doubt_ = false;          // Some writes may have succeeded without an answer.
+};
+
+// Runs the cleaning up after a failure or a cancellation, for some seconds at most. It never
+// throws.
+void CleanUpBriefly(const std::function<void()>& clean_up);
+
+}  // namespace tensorhaul::io
