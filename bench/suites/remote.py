@@ -36,7 +36,7 @@ def s3fs_of(bucket: Bucket) -> s3fs.S3FileSystem:
 
 
 def by_runai(url: str, workers: int, target: Tensors) -> None:
-    os.environ["RUNAI_STREAMER_CONCURRENCY"] = str(workers)
+    os.environ["RUNAI_STREAMER_OBJ_CONCURRENCY"] = str(workers)
     with SafetensorsStreamer() as streamer:
         streamer.stream_file(url)
         for name, tensor in streamer.get_tensors():
@@ -65,7 +65,9 @@ def safetensors_file(bucket: Bucket, folder: Path) -> Iterator[Row]:
 
     own = timed(lambda target: tensorhaul.load_into(target, url))
     peers = {
-        "Run:ai Model Streamer": min(timed(partial(by_runai, url, count)) for count in (8, 32)),
+        "Run:ai Model Streamer": min(
+            timed(partial(by_runai, url, count)) for count in (1, 2, 8, 32)
+        ),
         "s3torchconnector": timed(by_connector),
         "s3fs": timed(by_s3fs),
     }
@@ -87,9 +89,7 @@ def dcp_folder(bucket: Bucket, folder: Path) -> Iterator[Row]:
     dcp.save(saved, checkpoint_id=folder / "step", no_dist=True)
     url = bucket.put("step", folder / "step")
     readers = {
-        "s3torchconnector": partial(
-            S3StorageReader, "us-east-1", url, CRT, endpoint_url=bucket.endpoint
-        ),
+        "s3torchconnector": partial(S3StorageReader, "us-east-1", url, CRT),
         "s3fs": partial(FsspecReader, url, endpoint_url=bucket.endpoint),
     }
     peers = {

@@ -15,11 +15,12 @@ void CheckSignalsOnMainThread() {
   if (PyErr_Occurred() == nullptr && PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
-std::optional<nb::bytes> ReadBesideConfig(const Checkpoint& checkpoint, const std::string& name) {
+template <auto kRead, typename... Arguments>
+std::optional<nb::bytes> ReadBytes(const Arguments&... arguments) {
   std::optional<std::string> text;
   {
     const nb::gil_scoped_release released;
-    text = internal::ReadBesideConfig(checkpoint, name);
+    text = kRead(arguments...);
   }
   return text ? std::optional(nb::bytes(text->data(), text->size())) : std::nullopt;
 }
@@ -32,7 +33,10 @@ void BindRemote(nb::module_& module) {
       "set_key_command",
       [](const std::vector<Path>& words) { internal::SetKeyCommand({words.begin(), words.end()}); },
       "arguments"_a);
-  module.def("read_beside_config", ReadBesideConfig, "checkpoint"_a, "name"_a);
+  module.def("read_beside_config", ReadBytes<internal::ReadBesideConfig, Checkpoint, std::string>,
+             "checkpoint"_a, "name"_a);
+  module.def("read_small_file", ReadBytes<internal::ReadSmallFile, Path>, "path"_a);
+  module.def("shown_path", internal::ShownPath, "path"_a);
   module.def("path_exists", internal::PathExists, "path"_a, Released());
 }
 

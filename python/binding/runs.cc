@@ -55,7 +55,9 @@ void BindRuns(nb::module_& module) {
   module.def("fail_at_exit", FailAtExit);
   module.def("is_sharded", internal::IsSharded, "checkpoint"_a, "name"_a);
 
-  nb::class_<internal::Step>(module, "Step").def_ro("number", &internal::Step::number);
+  nb::class_<internal::Step>(module, "Step")
+      .def_ro("number", &internal::Step::number)
+      .def_ro("is_uncommitted", &internal::Step::is_uncommitted);
   module.def(
       "step_path",
       [](const Path& folder, int64_t number) { return AsStr(internal::StepPath(folder, number)); },

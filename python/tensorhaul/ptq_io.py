@@ -13,7 +13,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import _core
-from ._api.arguments import Path, is_url
+from ._api.arguments import Path, is_url, joined
 from ._api.load import load
 from ._api.save import save
 from ._arrays import frameworks
@@ -39,7 +39,7 @@ _ATTENTION = "attn"
 
 
 def _keyword_path(data_dir: Path, name: str) -> str:
-    return os.path.join(data_dir, f"{name}.pkl")
+    return joined(data_dir, f"{name}.pkl")
 
 
 def save_ptq_kwargs(
@@ -99,10 +99,12 @@ def load_ptq_inps(
     try:
         inputs = load(path, device=device)
     except NotFoundError:
-        warn([f"{path}: the block file was not found"])
+        warn([f"{_core.shown_path(path)}: the block file was not found"])
         return None, kwargs
     if not frameworks.is_torch(inputs):
-        raise WrongTypeError(f"{path}: holds a {type(inputs).__name__}, not a tensor")
+        raise WrongTypeError(
+            f"{_core.shown_path(path)}: holds a {type(inputs).__name__}, not a tensor"
+        )
     return inputs, kwargs
 
 

@@ -6,6 +6,7 @@ import contextlib
 import copy
 import os
 import pathlib
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,7 +15,7 @@ import torch
 import transformers
 
 from . import _core
-from ._api.arguments import BlockSize, Path, is_url, source_options
+from ._api.arguments import BlockSize, Path, is_url, joined, source_options
 from ._api.checkpoint import LazyTensor, open_core
 from ._errors import InvalidArgumentError, NotFoundError
 
@@ -41,11 +42,15 @@ class _Weight(LazyTensor):
         return bool(self.dtype.is_floating_point)
 
 
+def _lack_of_config(path: Path) -> NotFoundError:
+    return NotFoundError(f"{_core.shown_path(path)}: there is no config.json with it; pass config=")
+
+
 def _config_folder(path: Path) -> pathlib.Path:
     given = pathlib.Path(path)
     folder = given.parent if given.is_file() else given
     if not (folder / "config.json").is_file():
-        raise NotFoundError(f"{path}: there is no config.json with it; pass config=")
+        raise _lack_of_config(path)
     return folder
 
 
@@ -55,17 +60,17 @@ def _local_configs(checkpoint: _core.Checkpoint, path: Path) -> Iterator[pathlib
     if not is_url(path):
         yield _config_folder(path)
         return
+    base = re.sub(r"/config\.json(?=$|\?)", "", os.fspath(path))
     with tempfile.TemporaryDirectory() as folder:
         for name in "config.json", "generation_config.json":
-            if path == checkpoint.config_path and (
-                text := _core.read_beside_config(checkpoint, name)
-            ):
+            if path == checkpoint.config_path:
+                text = _core.read_beside_config(checkpoint, name)
+            else:
+                text = _core.read_small_file(joined(base, name))
+            if text is not None:
                 pathlib.Path(folder, name).write_bytes(text)
-        if not os.listdir(folder):
-            raise NotFoundError(
-                f"{checkpoint.path}: there is no config.json with it; pass config=, as a config or "
-                "a local folder"
-            )
+            elif name == "config.json":
+                raise _lack_of_config(path)
         yield pathlib.Path(folder)
 
 

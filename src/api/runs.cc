@@ -46,6 +46,7 @@ std::vector<Step> ListSteps(const std::filesystem::path& folder) {
   } catch (const Error& error) {
     if (error.system_error() != ENOENT || run.Exists()) throw;
   }
+  if (names.empty() && run.IsFile()) FailSystem(run.key(), "list the folder", ENOTDIR);
   std::vector<Step> steps;
   for (const std::string& name : names) {
     int64_t number = -1;
@@ -55,17 +56,16 @@ std::vector<Step> ListSteps(const std::filesystem::path& folder) {
     if (number >= 0 && name == StepName(number)) steps.push_back({number, folder / name});
   }
   std::ranges::sort(steps, std::greater(), &Step::number);
-  // In a bucket, a step's folder shows while the step is written, and after its writer is killed.
-  const auto is_committed = [&](const Step& step) {
-    return !run.store().is_remote() || (run / StepName(step.number) / ".metadata").IsFile();
-  };
-  steps.erase(steps.begin(), std::ranges::find_if(steps, is_committed));
+  for (Step& step : steps) {
+    if (!run.store().is_remote() || (run / StepName(step.number) / ".metadata").IsFile()) break;
+    step.is_uncommitted = true;
+  }
   return steps;
 }
 
 void RemoveOldSteps(const std::filesystem::path& folder, int64_t committed, int64_t keep,
                     const Dims& damaged) {
-  for (const auto& [number, path] : ListSteps(folder)) {
+  for (const auto& [number, path, is_uncommitted] : ListSteps(folder)) {
     const io::Location step = io::Locate(path);
     if (number > committed || !(step.store().is_remote() || step.IsFolder())) continue;
     if (keep == 0) {

@@ -8,8 +8,9 @@
 namespace tensorhaul {
 
 Error::Error(ErrorKind kind, std::string_view path, std::string_view message, int system_error)
-    : std::runtime_error(path.empty() ? std::string(message)
-                                      : Printable(path) + ": " + std::string(message)),
+    : std::runtime_error(path.empty()
+                             ? std::string(message)
+                             : Printable(WithoutSecrets(path)) + ": " + std::string(message)),
       kind_(kind),
       system_error_(system_error) {}
 

@@ -39,6 +39,18 @@ std::string_view Trimmed(std::string_view text) {
   return text.substr(0, text.find_last_not_of(kSpace) + 1);
 }
 
+std::string WithoutSecrets(std::string_view path) {
+  const size_t scheme_end = path.find(":/");
+  if (scheme_end == std::string_view::npos) return std::string(path);
+  if (const size_t query = path.find('?', scheme_end);
+      path.find('=', query) != std::string_view::npos) {
+    path = path.substr(0, query);
+  }
+  const size_t host = std::min(path.find_first_not_of('/', scheme_end + 1), path.size());
+  const size_t at = path.substr(host, path.find('/', host) - host).rfind('@');
+  return std::string(path.substr(0, host)).append(path.substr(host + (at + 1)));
+}
+
 std::optional<int64_t> ParseCount(std::string_view text) {
   int64_t count = 0;
   const auto [end, error] = std::from_chars(text.begin(), text.end(), count);

@@ -19,6 +19,9 @@ inline bool Contains(std::string_view text, std::string_view part) {
 // Without white space at either end.
 std::string_view Trimmed(std::string_view text);
 
+// Without the password and the signed query, if it is a URL, even a mistyped one.
+std::string WithoutSecrets(std::string_view path);
+
 // Nothing unless all of `text` is digits, of a number that fits.
 std::optional<int64_t> ParseCount(std::string_view text);
 

@@ -114,6 +114,7 @@ int64_t Scatter::Add(size_t tensor, Selection part, const Place& place) {
   const auto share =
       shares.try_emplace(shares.end(), std::move(key), Share{std::move(part), bytes});
   share->second.places.push_back(place);
+  has_streamed_file_ = has_streamed_file_ || place.file->is_streamed();
   return bytes;
 }
 
@@ -143,6 +144,8 @@ void Scatter::Run(Job& job) {
   const int64_t budget = job.slab_budget() / (gathers ? 2 : 1);
   // What the longest slabs leave of the budget may be mapped.
   Work work{.batch = {.mapping_bytes = budget - plan::kLongestSlab}};
+  // What is fetched out of order waits in a streamed file's parts too.
+  if (has_streamed_file_) work.fetched_share = 0.3;
   std::vector<size_t> order;
   std::unordered_set<size_t> seen;
   for (const size_t tensor : wanted_tensors_) {

@@ -49,6 +49,7 @@ class Scatter {
   std::vector<size_t> producer_of_;   // Each tensor.
   std::vector<bool> has_run_;         // Of each producer.
 
+  bool has_streamed_file_ = false;
   std::vector<size_t> wanted_tensors_;  // In the order of their first places.
   // For each of those, by the ends of the part's intervals.
   std::unordered_map<size_t, std::map<Dims, Share>> shares_;

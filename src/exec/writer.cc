@@ -18,6 +18,7 @@ class SlotWithCrc final : public io::OutputFile {
   SlotWithCrc(io::OutputFile& file, const CrcAccumulator& crc, std::array<int64_t, 2> crc_offsets)
       : file_(file), crc_(crc), crc_offsets_(crc_offsets) {}
 
+  bool is_streamed() const override { return true; }
   void Reserve(int64_t size) override {
     missing_ = size;
     if (size == 0) Finish();

@@ -18,6 +18,13 @@ void SetKeyCommand(std::vector<std::string> arguments);
 // A small file that lies beside the checkpoint's config, in the version that was opened.
 std::optional<std::string> ReadBesideConfig(const Checkpoint& checkpoint, const std::string& name);
 
+// The same for any file. Nothing if it is missing; an error if it is denied.
+std::optional<std::string> ReadSmallFile(const std::filesystem::path& path);
+
+// A file that is denied is an error here too.
 bool PathExists(const std::filesystem::path& path);
+
+// As messages show it.
+std::string ShownPath(const std::filesystem::path& path);
 
 }  // namespace tensorhaul::internal

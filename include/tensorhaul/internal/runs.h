@@ -27,6 +27,9 @@ bool IsSharded(const Checkpoint& checkpoint, std::string_view name);
 struct Step {
   int64_t number;
   std::filesystem::path path;
+  // It lies in a bucket, is newer than all whole steps, and lacks its metadata. A step shows so
+  // while it is written, and after its writer is killed.
+  bool is_uncommitted = false;
 };
 
 std::filesystem::path StepPath(const std::filesystem::path& folder, int64_t number);

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import urllib.parse
 from collections.abc import Sequence
 from typing import Any, TypeAlias
 
@@ -27,6 +28,15 @@ def checked_path(path: Any, role: str = "the path") -> Path:
 
 def is_url(path: Path) -> bool:
     return os.fsdecode(path).lower().startswith(("s3://", "gs://", "hf://", "http://", "https://"))
+
+
+def joined(folder: Path, name: str) -> str:
+    """A file in a folder. A web URL keeps its query at the end."""
+    text = os.fsdecode(folder)
+    if not text.lower().startswith(("http://", "https://")):
+        return os.path.join(text, name)
+    path, mark, query = text.partition("?")
+    return os.path.join(path, urllib.parse.quote(name)) + mark + query
 
 
 def anchored(path: Path) -> str:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import errno
 import operator
 import os
+import re
 import sys
 from concurrent.futures import Future
 from typing import Any
@@ -28,7 +30,8 @@ from .save import start_save
 def _is_damage(error: Exception) -> bool:
     # A changed byte can also make a file look like one of a kind that is not supported.
     is_unreadable = isinstance(error, CorruptError | NotFoundError | UnsupportedError)
-    return is_unreadable and not isinstance(error, UnknownClassError)
+    lacks_keys = getattr(error, "errno", None) == errno.EACCES
+    return is_unreadable and not lacks_keys and not isinstance(error, UnknownClassError)
 
 
 class CheckpointManager:
@@ -44,9 +47,14 @@ class CheckpointManager:
         if keep is not None and (type(keep) is not int or keep < 1):
             raise InvalidArgumentError(f"keep must be at least 1, or None for all, not {keep!r}")
         text = os.fspath(checked_path(folder, "the folder"))
-        if "://" in text and not text.lower().startswith(("s3://", "gs://")):
-            scheme = text.partition("://")[0]
-            raise UnsupportedError(f"a run's URL must start with s3:// or gs://, not {scheme}://")
+        # pathlib leaves a URL only one slash.
+        scheme = re.match(r"\s*[\w+]+:(?=/)", text)
+        is_like_url = "://" in text or (scheme is not None and not os.path.exists(scheme[0]))
+        if is_like_url and not text.lower().startswith(("s3://", "gs://")):
+            raise UnsupportedError(
+                f"{_core.shown_path(text)}: a run's URL must be a string that starts with s3:// "
+                "or gs://"
+            )
         parent, name = os.path.split(text.rstrip("/") or "/")
         self._folder = text if is_url(text) else os.path.join(os.path.realpath(parent), name)
         self._keep = keep
@@ -81,7 +89,7 @@ class CheckpointManager:
         self._damaged.discard(committed)
         if self._keep is not None:
             _core.remove_old_steps(self._folder, committed, self._keep, list(self._damaged))
-        steps = {step.number for step in _core.list_steps(self._folder)}
+        steps = {step.number for step in _core.list_steps(self._folder) if not step.is_uncommitted}
         newest = max(steps - self._damaged, default=committed)
         if newest <= committed:
             return []
@@ -106,7 +114,14 @@ class CheckpointManager:
         steps: list[int] = []
         with ranks.attempt():
             if ranks.position == 0:
-                steps = [step.number for step in _core.list_steps(self._folder)]
+                listed = _core.list_steps(self._folder)
+                steps = [step.number for step in listed if not step.is_uncommitted]
+                warn(
+                    f"{self._folder}: step {step.number} is passed over, since it has no .metadata;"
+                    " its save did not finish, or a copy left out hidden files"
+                    for step in listed
+                    if step.is_uncommitted
+                )
         steps = ranks.combine(steps, operator.add)
         ranks.agree()
         failures: list[Exception] = []

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import operator
-import os
 import threading
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from .. import _core
-from .._api.arguments import Path
+from .._api.arguments import Path, joined
 from .._arrays import frameworks
 from .._errors import UnsupportedError, WrongTypeError
 
@@ -18,7 +17,7 @@ if TYPE_CHECKING:
 
 
 def block_path(data_dir: Path, quant_target: str, layer_idx: int) -> str:
-    return os.path.join(data_dir, f"block_{layer_idx}_{quant_target}_in.pkl")
+    return joined(data_dir, f"block_{layer_idx}_{quant_target}_in.pkl")
 
 
 class ActivationWriter:

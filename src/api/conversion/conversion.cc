@@ -318,6 +318,10 @@ void Conversion::AddSideFiles(OutputSpec& output) {
   const auto was_read = [&](const std::string& name) {
     const std::string path = (catalog.folder / name).key();
     const auto inside = read.lower_bound(path + "/");
+    // The hub's files may have been read from its cache.
+    const auto is_cached_copy = [&](std::string_view file) { return file.ends_with('/' + name); };
+    if (catalog.folder.store().is_remote() && std::ranges::any_of(read, is_cached_copy))
+      return true;
     return read.contains(path) || (inside != read.end() && inside->starts_with(path + "/"));
   };
   std::erase_if(side.copied, was_read);

@@ -44,8 +44,8 @@ fs::path Resolve(const fs::path& target) {
   if (target.empty()) Fail(ErrorKind::kInvalidArgument, "", "the output path is empty");
   if (IsUrl(target)) {
     Fail(ErrorKind::kUnsupported, target.string(),
-         "this is a URL, but not one that starts with s3:// or gs://, as a string; write to a "
-         "local path, and upload that");
+         "this is a URL, but here only local paths can be written; save and convert take s3:// and "
+         "gs://, as a string");
   }
   std::error_code error;
   fs::path path = fs::absolute(target, error);

@@ -5,12 +5,15 @@
 
 namespace tensorhaul::io {
 
+// A folder holds this file while its files may belong to two outputs.
+inline constexpr std::string_view kReplacingMark = ".tensorhaul-replacing";
+
 // A store behind a network, which can only be read unless it says otherwise.
 class RemoteStore : public Store {
  public:
   bool is_remote() const final { return true; }
 
-  // The store's memory of what it has seen is that one version.
+  // What the store remembers is that one version.
   void ReadOneVersion(const std::string& /*folder*/,
                       const std::function<void(const Store&)>& read) const override {
     read(*this);
@@ -24,6 +27,14 @@ class RemoteStore : public Store {
   std::unique_ptr<Output> Join(const std::string& key, Output::Kind /*kind*/,
                                const std::string& /*token*/) const override {
     FailReadOnly(key);
+  }
+
+ protected:
+  [[noreturn]] static void FailMarked(const std::string& folder) {
+    Fail(ErrorKind::kCorrupt, folder,
+         "has the mark {}: it is being written, or its writer failed just then, so its files may "
+         "not belong together; try again, or write it anew",
+         Quoted(kReplacingMark));
   }
 
  private:

@@ -77,9 +77,19 @@ class WebStore final : public RemoteStore {
       keys.push_back((Location(*this, key) / name).key());
     Expect(keys);
     std::vector<std::string> names;
+    std::optional<Error> denial;
+    bool admits_absence = false;
     for (size_t i = 0; i < keys.size(); ++i) {
-      if (Find(keys[i]).source != nullptr) names.emplace_back(kUsualNames[i]);
+      const Found found = Find(keys[i]);
+      if (found.source != nullptr) names.emplace_back(kUsualNames[i]);
+      if (!found.refusal) continue;
+      if (found.refusal->kind() == ErrorKind::kNotFound) admits_absence = true;
+      // Many servers deny every name that starts with a dot.
+      if (found.refusal->kind() != ErrorKind::kNotFound && !kUsualNames[i].starts_with('.'))
+        denial = found.refusal;
     }
+    // A server that tells when a file is missing has those that it denies.
+    if (denial && admits_absence && !names.empty()) throw Error(*denial);
     return names;
   }
 
@@ -87,6 +97,30 @@ class WebStore final : public RemoteStore {
     const Found found = Find(key);
     if (found.source == nullptr) throw Error(*found.refusal);
     return found.source;
+  }
+
+  // Files are pinned only as they are opened, so a writer may have come or gone meanwhile.
+  void ReadOneVersion(const std::string& folder,
+                      const std::function<void(const Store&)>& read) const override {
+    read(*this);
+    std::vector<std::string> keys = {(Location(*this, folder) / kReplacingMark).key()};
+    std::vector<std::string> etags = {""};
+    {
+      const std::scoped_lock lock(mutex_);
+      for (const auto& [key, found] : found_) {
+        if (!key.ends_with(".index.json") || found.source == nullptr) continue;
+        keys.push_back(key);
+        etags.push_back(found.etag);
+      }
+    }
+    const auto now = std::make_shared<const WebStore>(url_);
+    now->Expect(keys);
+    if (now->Find(keys[0]).source != nullptr) FailMarked(folder);
+    for (size_t i = 1; i < keys.size(); ++i) {
+      if (const Found found = now->Find(keys[i]); !found.source || found.etag != etags[i]) {
+        Fail(ErrorKind::kIo, folder, "was replaced while it was opened; open it again");
+      }
+    }
   }
 
   void Expect(std::span<const std::string> keys) const override {
@@ -108,6 +142,7 @@ class WebStore final : public RemoteStore {
   struct Found {
     SourcePtr source{};
     std::optional<Error> refusal{};
+    std::string etag{};
   };
 
   Found Find(const std::string& key) const {
@@ -124,7 +159,8 @@ class WebStore final : public RemoteStore {
                              "address of the file itself, or hf://ORG/NAME for the hub",
                              ENOENT)};
     }
-    if (SourcePtr source = OpenRemote(file, answer)) return {std::move(source)};
+    if (SourcePtr source = OpenRemote(file, answer))
+      return {std::move(source), {}, std::string(answer.header("etag"))};
     const bool is_absent = answer.status / 100 == 4 && answer.status != 408 && answer.status != 429;
     if (!is_absent) throw file.explain(answer);
     return {nullptr, file.explain(answer)};
@@ -147,8 +183,11 @@ class WebStore final : public RemoteStore {
     };
     const auto explain = [key, is_signed = !url_.query.empty()](const HttpResponse& answer) {
       const bool may_have_expired = is_signed && (answer.status == 403 || answer.status == 400);
+      const std::string_view otherwise =
+          answer.status == 404 ? "if it is a folder, give the URL of its weights or of their index"
+                               : "";
       return Refusal(key, "read it", answer, "",
-                     may_have_expired ? "if the URL is signed, it may have expired" : "");
+                     may_have_expired ? "if the URL is signed, it may have expired" : otherwise);
     };
     return {key, get, explain};
   }

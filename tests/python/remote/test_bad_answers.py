@@ -4,6 +4,7 @@ import dataclasses
 import gzip
 import itertools
 import os
+import pathlib
 import signal
 import ssl
 import subprocess
@@ -167,7 +168,7 @@ def test_ctrl_c_ends_a_wait(server, root, saved):
 
 def test_the_hubs_token_stays_with_the_hub(server, saved, monkeypatch):
     server.hub_token = "hf_secret"
-    with pytest.raises(tensorhaul.StorageError, match="401 GatedRepo.*accept its terms.*HF_TOKEN"):
+    with pytest.raises(tensorhaul.StorageError, match=r"401 GatedRepo.*accept its terms.*HF_TOKEN"):
         tensorhaul.open("hf://org/m")
     monkeypatch.setenv("HF_TOKEN", "hf_secret\n")
     with MockServer() as server.cdn:
@@ -182,7 +183,7 @@ def test_the_hubs_token_stays_with_the_hub(server, saved, monkeypatch):
         assert [(r.method, "range" in r.headers) for r in asked] == [("HEAD", False)] * 4
 
         server.cdn.intercept = lambda request, usual: Answer(403)
-        with pytest.raises(tensorhaul.StorageError, match="^hf://org/m/model.*HTTP 403") as caught:
+        with pytest.raises(tensorhaul.StorageError, match=r"^hf://org/m/model.*HTTP 403") as caught:
             checkpoint["a"].read()
         assert "Signature" not in str(caught.value)
         assert not any("authorization" in request.headers for request in server.cdn.log)
@@ -244,3 +245,34 @@ def test_certificates_are_verified(server, saved, tmp_path, monkeypatch):
         secure.intercept = lambda r, usual: Answer(302, headers={"Location": server.url + r.path})
         with pytest.raises(tensorhaul.StorageError, match="from https to http"):
             tensorhaul.open(f"{secure.url}/web/m")
+
+
+def test_the_web_reader_refuses_a_folder_that_is_replaced_meanwhile(server, saved):
+    index = "m/model.safetensors.index.json"
+    for changed, cause in (index, "was replaced"), ("m/.tensorhaul-replacing", "has the mark"):
+
+        def change(request, usual, changed=changed):
+            if "-00002-" in request.path:
+                server.objects[changed] = Stored(server.objects[index].data)
+            return usual()
+
+        server.intercept = change
+        with pytest.raises(tensorhaul.Error, match=cause):
+            tensorhaul.open(f"{server.url}/web/m")
+
+
+def test_what_is_denied_is_not_taken_for_missing(server, saved):
+    server.intercept = lambda r, usual: Answer(403) if "config.json" in r.path else usual()
+    with pytest.raises(tensorhaul.StorageError, match=r"config\.json: cannot read it: HTTP 403"):
+        tensorhaul.open(f"{server.url}/web/m")
+    server.intercept = lambda request, usual: refusal(403, "AccessDenied")
+    with pytest.raises(tensorhaul.StorageError, match="AccessDenied"):
+        tensorhaul.ptq_io.load_ptq_kwargs("s3://bucket/ptq")
+
+
+def test_a_mistyped_url_shows_no_secret(server):
+    web = server.url.replace("://", "://me:hush@") + "/a.pt?sig=hush"
+    for url in pathlib.Path(web), f" {web}", f"x{web}", "s3://bucket/a.pt?X-Amz-Signature=hush":
+        with pytest.raises(tensorhaul.NotFoundError, match=r"a\.pt: ") as caught:
+            tensorhaul.open(url)
+        assert "hush" not in str(caught.value)

@@ -74,7 +74,8 @@ def test_any_key_is_signed_as_botocore_signs_it(server):
 def test_a_profile_as_users_write_it(keyless, configure, monkeypatch):
     monkeypatch.delenv("AWS_ENDPOINT_URL")
     config = f"""[default]\nendpoint_url = http://127.0.0.1:9\n\n[profile work] ; ours
-    endpoint_url={keyless.url}/\n    Region = eu-north-1\n    s3 =\n        region = no\n# region = no"""
+    endpoint_url={keyless.url}/\n    Region = eu-north-1
+    s3 =\n        region = no\n# region = no"""
     keys = f"\ufeff[work]\r\naws_access_key_id = {KEY} \r\naws_secret_access_key = {SECRET}\r\n"
     configure(config, keys)
     monkeypatch.setenv("AWS_PROFILE", "work")
@@ -136,7 +137,7 @@ def test_anonymous_access(keyless, monkeypatch):
     )
     tensorhaul.load(URL)
     assert not any("authorization" in request.headers for request in keyless.log)
-    with pytest.raises(tensorhaul.StorageError, match="403 AccessDenied.*right to list"):
+    with pytest.raises(tensorhaul.StorageError, match=r"403 AccessDenied.*right to list"):
         tensorhaul.load("s3://bucket/folder")
 
 
@@ -171,3 +172,22 @@ def test_amazons_keys_never_go_to_google(server, monkeypatch):
     with pytest.raises(tensorhaul.UnsupportedError, match="GS_ACCESS_KEY_ID"):
         tensorhaul.load("gs://bucket/a.safetensors")
     assert not server.log
+
+
+def test_a_step_is_not_passed_over_for_a_lack_of_keys(server, configure, tmp_path, monkeypatch):
+    run = tensorhaul.CheckpointManager("s3://bucket/run")
+    for step in 1, 2:
+        run.save(step, {"step": step}).result()
+    monkeypatch.delenv("AWS_ACCESS_KEY_ID")
+    monkeypatch.delenv("AWS_SECRET_ACCESS_KEY")
+    program, flag = printer(tmp_path / "past", datetime.timedelta()), tmp_path / "fail once"
+    configure(f"[default]\ncredential_process = ! rm '{flag}' && {program}")
+
+    def fail_after_the_metadata(request, usual):
+        if request.path.endswith("step-2/.metadata") and "if-match" in request.headers:
+            flag.touch()
+        return usual()
+
+    server.intercept = fail_after_the_metadata
+    with pytest.raises(tensorhaul.Error, match="credential_process failed"):
+        run.restore({"step": 0})

@@ -70,6 +70,21 @@ def test_a_model_is_converted_checked_and_run(server, root, tmp_path):
     assert_same_bits(model(tokens).logits, expected(tokens).logits)
 
 
+def test_the_config_may_lie_at_another_url(server, root, tmp_path):
+    server.put("m", SAMPLE)
+    torch.save(saved := tensorhaul.load(SAMPLE), tmp_path / "a.pt")
+    for config in f"{root}/m", f"{root}/m/config.json":
+        model = tensorhaul.transformers.from_pretrained(tmp_path / "a.pt", config=config)
+        assert_same_tensors(model.state_dict(), saved)
+
+
+def test_calibration_files_under_a_signed_url(server, tmp_path):
+    tensorhaul.ptq_io.save_ptq_kwargs(torch.arange(5), None, None, tmp_path / "ptq")
+    server.put("ptq", tmp_path / "ptq")
+    loaded = tensorhaul.ptq_io.load_ptq_kwargs(f"{server.url}/web/ptq?sig=1")
+    assert_same_tensors(loaded, {"position_ids": torch.arange(5)})
+
+
 def test_the_readers_for_dcp_load(server, root, tmp_path):
     saved = {"w": torch.randn(7, 5), "step": 3}
     dcp.save(saved, checkpoint_id=tmp_path / "step", no_dist=True)
@@ -157,6 +172,8 @@ def test_the_hubs_cache_is_used(server, tmp_path, monkeypatch):
         tensorhaul.load("hf://org/m@refs/pr/1"), expected := tensorhaul.load(SAMPLE)
     )
     assert {r.path.rpartition("/")[2] for r in server.log if "resolve" in r.path} == {"config.json"}
+
+    assert "not copied" not in cli("convert", "hf://org/m", tmp_path / "out").stderr
 
     server.log.clear()
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")

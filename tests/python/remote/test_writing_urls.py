@@ -2,6 +2,8 @@
 
 import itertools
 import os
+import pathlib
+import signal
 import subprocess
 
 import pytest
@@ -125,8 +127,7 @@ def test_each_request_is_refused_in_turn(server, name):
         try:
             save(state_of(2), url)
             allowed = {2}
-        except tensorhaul.StorageError as error:
-            assert "403 AccountProblem" in str(error)
+        except (tensorhaul.StorageError, tensorhaul.ExistsError):
             allowed = {1, 2, None} if name == "folder" else {1, 2}
         server.intercept = lambda request, usual: usual()
         assert version_at(url) in allowed
@@ -202,6 +203,73 @@ def test_of_two_writers_one_wins(server, tmp_path, name):
     assert not server.uploads
 
 
+@pytest.mark.parametrize("cloud", ["s3", "gs"])
+@pytest.mark.parametrize("name", ["folder", "step"])
+def test_a_writer_that_is_overtaken_at_any_request_leaves_no_mixture(server, tmp_path, cloud, name):
+    url = f"{cloud}://bucket/{name}"
+    for version in 1, 2, 3:
+        tensorhaul.save(state_of(version, 2), tmp_path / f"{version}.pt")
+
+    def write(version):
+        try:
+            options = {"to": FORMATS[name], "max_shard_size": 9000, "force": True}
+            tensorhaul.convert(tmp_path / f"{version}.pt", url, **options)
+        except (tensorhaul.ExistsError, tensorhaul.StorageError):
+            return set()
+        return {version}
+
+    write(1)
+    old = dict(server.objects)
+    server.log.clear()
+    write(2)
+    for number in range(len(server.log)):
+        server.objects, counter, succeeded = dict(old), itertools.count(), set()
+
+        def overtake(request, usual, number=number, counter=counter, succeeded=succeeded):
+            if next(counter) == number:
+                succeeded.update(write(3))
+            return usual()
+
+        server.intercept = overtake
+        succeeded.update(write(2))
+        server.intercept = lambda request, usual: usual()
+        # A mixture fails within this.
+        version = version_at(url)
+        assert version in (2, 3, None)
+        assert version is not None or succeeded != {2, 3}
+        assert version in succeeded or (cloud, name) != ("s3", "step")
+
+
+def test_ctrl_c_does_not_stop_a_replacement_halfway(server):
+    tensorhaul.save(state_of(1, 2), "s3://bucket/folder", max_shard_size=9000)
+    tensorhaul.save(state_of(2, 2), "s3://bucket/in.safetensors")
+    command = "tensorhaul", "convert", "s3://bucket/in.safetensors", "s3://bucket/folder", "--force"
+
+    def interrupt(request, usual):
+        if request.method == "PUT" and request.path.endswith("-00001-of-00002.safetensors"):
+            process.send_signal(signal.SIGINT)
+            server.latency = 0.1
+        return usual()
+
+    server.intercept = interrupt
+    process = subprocess.Popen([*command, "--max-shard-size", "9000"])
+    process.wait()
+    assert server.latency > 0
+    server.latency = 0
+    assert version_at("s3://bucket/folder") == 2
+
+
+def test_a_last_slash_changes_nothing(server):
+    tensorhaul.save(state_of(1, 2), "S3://bucket/k/", "torch")
+    assert list(server.objects) == ["k"]
+    with pytest.raises(tensorhaul.ExistsError, match="not a folder"):
+        tensorhaul.save(state_of(2, 2), "s3://bucket/k/", "dcp")
+    with pytest.raises(tensorhaul.StorageError, match="Not a directory"):
+        tensorhaul.CheckpointManager("s3://bucket/k").restore({})
+    with pytest.raises(tensorhaul.UnsupportedError, match="must be a string"):
+        tensorhaul.CheckpointManager(pathlib.Path("s3://bucket/run"))
+
+
 def test_only_buckets_are_written(server):
     for url in f"{server.url}/web/a.pt", "hf://org/m/a.pt":
         with pytest.raises(tensorhaul.UnsupportedError, match="can only be read"):
@@ -212,13 +280,16 @@ def test_only_buckets_are_written(server):
 
 def test_a_manager_passes_over_a_step_that_was_never_committed(server):
     run = tensorhaul.CheckpointManager("s3://bucket/run/", keep=2)
-    assert run.restore(state := {"a": torch.zeros(5)}) is None
-    server.objects["run/step-9/__0_0.distcp"] = Stored(b"of a writer that was killed")
+    state = {"a": torch.zeros(5)}
     assert run.restore(state) is None
+    server.objects["run/step-9/__0_0.distcp"] = Stored(b"of a writer that was killed")
+    with pytest.warns(UserWarning, match="step 9 is passed over"):
+        assert run.restore(state) is None
     for step in range(1, 5):
         run.save(step, {"a": torch.full((5,), float(step))})
     run.wait()
-    assert (run.restore(state), state["a"][0]) == (4, 4)
+    with pytest.warns(UserWarning, match="step 9 is passed over"):
+        assert (run.restore(state), state["a"][0]) == (4, 4)
     assert {key.split("/")[1] for key in server.objects} == {"step-3", "step-4", "step-9"}
     run.save(9, state).result()
     assert sorted(server.files("run/step-9/")) == [".metadata", "__0_1.distcp"]

@@ -28,7 +28,8 @@ class Request:
     body: bytes
 
     def __post_init__(self):
-        path, _, query = self.target.partition("?")
+        # Some clients send the whole URL.
+        path, _, query = re.sub(r"^https?://[^/]*", "", self.target).partition("?")
         self.path = unquote(path)
         self.query = dict(parse_qsl(query, keep_blank_values=True))
 
@@ -282,7 +283,8 @@ class MockServer(ThreadingHTTPServer):
                 continue
             etag = self.objects[name].etag.replace('"', "&#34;")
             text += f"<Contents><Key>{shown}</Key><Size>{len(self.objects[name].data)}</Size>"
-            text += f"<ETag>{etag}</ETag><LastModified>2026-01-05T00:00:00.000Z</LastModified></Contents>"
+            text += f"<ETag>{etag}</ETag>"
+            text += "<LastModified>2026-01-05T00:00:00.000Z</LastModified></Contents>"
         text += f"<IsTruncated>{str(page != rest).lower()}</IsTruncated>"
         if page != rest:
             token = base64.b64encode(page[-1][0].encode()).decode()
@@ -291,7 +293,10 @@ class MockServer(ThreadingHTTPServer):
 
     def _multipart(self, request, key):
         if "uploads" in request.query:
-            self.uploads[name := f"{uuid.uuid4().hex}+/="] = _metadata_of(request), {}
+            self.uploads[name := uuid.uuid4().hex + "+/=" * bool(self.secrets)] = (
+                _metadata_of(request),
+                {},
+            )
             return Answer(body=xml("InitiateMultipartUploadResult", f"<UploadId>{name}</UploadId>"))
         if (name := request.query["uploadId"]) not in self.uploads:
             return refusal(404, "NoSuchUpload")

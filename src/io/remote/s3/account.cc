@@ -209,10 +209,12 @@ AccessKeys Account::AskProgram(WallClock::time_point& renew_at) const {
 }
 
 void Account::FailWithoutKeys(std::string_view cause) const {
-  Fail(ErrorKind::kUnsupported, url_,
-       "there are no keys for this URL ({0}); set {1}_ACCESS_KEY_ID and {1}_SECRET_ACCESS_KEY, or "
-       "{1}_NO_SIGN_REQUEST=1 to download from a public bucket",
-       cause, is_google_ ? "GS" : "AWS");
+  throw Error(ErrorKind::kUnsupported, url_,
+              fmt::format("there are no keys for this URL ({0}); set {1}_ACCESS_KEY_ID and "
+                          "{1}_SECRET_ACCESS_KEY, or "
+                          "{1}_NO_SIGN_REQUEST=1 to download from a public bucket",
+                          cause, is_google_ ? "GS" : "AWS"),
+              EACCES);
 }
 
 }  // namespace tensorhaul::io

@@ -162,6 +162,8 @@ Error Bucket::Explain(const std::string& name, std::string_view action,
       (code == "NotImplemented" || code == "InvalidArgument")) {
     advice = "if the server knows no CRC-32, set AWS_REQUEST_CHECKSUM_CALCULATION=when_required";
   }
+  if (action == "remove it" && code == "AccessDenied")
+    advice = "a writer needs the right to delete";
   HttpResponse shown{.status = answer.status, .attempts = answer.attempts};
   Error error = Refusal(name, action, shown, code, advice);
   // A run's missing bucket must not pass for a run that has not begun.

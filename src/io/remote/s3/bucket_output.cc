@@ -98,7 +98,9 @@ class BucketOutput final : public Output {
     for (const auto& [name, upload] : uploads_) {
       if (!upload.is_finished) Fail(ErrorKind::kIo, key_, "no rank has finished {}", Quoted(name));
     }
-    const ScopedPoll poll(rules.poll ? rules.poll : [] {});
+    const ScopedPoll poll([&] {
+      if (rules.poll) rules.poll();
+    });
     Publication publication(*store_, key_, owner_.output, uploads_);
     kind_ == Kind::kFile ? publication.OfFile(rules) : publication.OfFolder(rules, old_mark_);
     store_->Forget();

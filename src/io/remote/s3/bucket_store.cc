@@ -132,9 +132,7 @@ void BucketStore::ReadOneVersion(const std::string& folder,
                                  const std::function<void(const Store&)>& read) const {
   if (Examine(folder) == EntryKind::kFolder &&
       ListingAt(PrefixOf(folder))->files.contains(std::string(kReplacingMark))) {
-    Fail(ErrorKind::kCorrupt, folder,
-         "is being written, or its writer was killed just then, so its files may not belong "
-         "together; try again, or write it anew");
+    FailMarked(folder);
   }
   read(*this);
 }
@@ -163,7 +161,11 @@ void BucketStore::RemoveFolder(const std::string& key) const {
 }
 
 Location LocateInBucket(const std::string& url) {
-  return {*std::make_shared<const BucketStore>(url), url};
+  // A place has one key, so that no file hides behind a folder of its name.
+  const size_t start = url.find("://") + 3;
+  const std::string key = Lowercase(url.substr(0, start)) +
+                          url.substr(start, std::max(url.find_last_not_of('/') + 1, start) - start);
+  return {*std::make_shared<const BucketStore>(key), key};
 }
 
 }  // namespace tensorhaul::io

@@ -11,8 +11,6 @@ namespace tensorhaul::io {
 
 // Names that start so are a writer's own, and are not listed.
 inline constexpr std::string_view kWorkPrefix = ".tensorhaul-";
-// A folder holds this file while its files may belong to two outputs.
-inline constexpr std::string_view kReplacingMark = ".tensorhaul-replacing";
 
 class BucketStore final : public RemoteStore {
  public:

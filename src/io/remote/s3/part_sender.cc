@@ -9,7 +9,7 @@
 namespace tensorhaul::io {
 namespace {
 
-constexpr int64_t kMostBytesInFlight = int64_t{160} << 20;
+constexpr int64_t kMostBytesInFlight = int64_t{128} << 20;
 
 }  // namespace
 

@@ -33,14 +33,28 @@ class Publication {
     std::optional<std::string> replaces;
   };
 
-  void Complete(std::span<const Step> steps, bool is_conditional = true);
+  static bool Overwrites(std::span<const Step> steps);
+  std::optional<std::string> SeenAt(const std::string& path) const;
+  void CheckStillAsSeen(std::span<const Step> steps) const;
+  void CheckMarkIsOurs() const;
   bool IsOurs(const std::string& path) const;
+  [[noreturn]] void FailOvertaken() const;
+
+  void Complete(std::span<const Step> steps, bool is_conditional = true);
+  void CompleteFolder(const ReplaceRules& rules, const EntryNames& outdated);
+  // Returns whether the folder is left marked.
+  bool SettleAfterFailure();
 
   const BucketStore& store_;
   const Bucket& bucket_;
   std::string key_;
   std::string output_;
   std::map<std::string, Upload>& uploads_;
+  std::vector<Step> first_;
+  std::vector<Step> last_;
+  std::optional<Upload> mark_;
+  // Once an old file may be gone, or the output may show, only going on gives a whole one.
+  bool can_be_undone_ = true;
   std::vector<std::string> created_;  // The paths that did not exist before.
   bool is_in_doubt_ = false;          // Some writes may have succeeded without an answer.
 };
