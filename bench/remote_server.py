@@ -60,6 +60,20 @@ class Bucket:
         return tuple(self._ask("traffic"))
 
 
+def point_clients_at(endpoint: str) -> None:
+    for name in [name for name in os.environ if name.startswith("AWS_")]:
+        del os.environ[name]
+    os.environ.update(
+        AWS_ENDPOINT_URL=endpoint,
+        AWS_ACCESS_KEY_ID=KEY,
+        AWS_SECRET_ACCESS_KEY=SECRET,
+        AWS_REGION="us-east-1",
+        AWS_EC2_METADATA_DISABLED="true",
+        RUNAI_STREAMER_S3_ENDPOINT=endpoint,
+        RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING="0",
+    )
+
+
 @contextmanager
 def slow_bucket() -> Iterator[Bucket]:
     """Points every client of this process at it."""
@@ -69,17 +83,7 @@ def slow_bucket() -> Iterator[Bucket]:
     process.start()
     try:
         bucket = Bucket(ours)
-        for name in [name for name in os.environ if name.startswith("AWS_")]:
-            del os.environ[name]
-        os.environ.update(
-            AWS_ENDPOINT_URL=bucket.endpoint,
-            AWS_ACCESS_KEY_ID=KEY,
-            AWS_SECRET_ACCESS_KEY=SECRET,
-            AWS_REGION="us-east-1",
-            AWS_EC2_METADATA_DISABLED="true",
-            RUNAI_STREAMER_S3_ENDPOINT=bucket.endpoint,
-            RUNAI_STREAMER_S3_USE_VIRTUAL_ADDRESSING="0",
-        )
+        point_clients_at(bucket.endpoint)
         yield bucket
     finally:
         process.kill()

@@ -15,9 +15,9 @@ from safetensors.torch import load, save, save_file
 from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader
 
 import tensorhaul
-from harness import Row, best_seconds, check_equal, is_wanted, memory_growth, versus
+from harness import Row, best_seconds, check_equal, in_new_process, is_wanted, memory_growth, versus
 from loaders import Tensors
-from remote_server import LATENCY, Bucket, slow_bucket
+from remote_server import LATENCY, Bucket, point_clients_at, slow_bucket
 from suites.dequantize import fp8_weight, write
 from support import peak_memory, write_folder
 
@@ -26,7 +26,7 @@ CRT = S3ClientConfig(force_path_style=True)
 
 def weights(count: int, *shape: int) -> Tensors:
     first = torch.randn(shape).bfloat16()
-    return {f"layers.{i}.weight": first + i for i in range(count)}
+    return {f"layers.{i:04}.weight": first + i for i in range(count)}
 
 
 def s3fs_of(bucket: Bucket) -> s3fs.S3FileSystem:
@@ -48,6 +48,12 @@ def checked_seconds(fill: Callable[[Tensors], object], expected: Tensors) -> flo
     seconds = best_seconds(lambda: fill(target), repeats=4)
     check_equal(target, expected)
     return seconds
+
+
+def memory_of_load(url: str, endpoint: str) -> str:
+    point_clients_at(endpoint)
+    target = weights(32, 4096, 4096)
+    return memory_growth(lambda: tensorhaul.load_into(target, url))
 
 
 def safetensors_file(bucket: Bucket, folder: Path) -> Iterator[Row]:
@@ -73,7 +79,8 @@ def safetensors_file(bucket: Bucket, folder: Path) -> Iterator[Row]:
     }
     yield from versus("Load 1 GiB of safetensors", own, peers)
     yield Row(
-        "Its memory beyond the tensors", memory_growth(lambda: tensorhaul.load_into(saved, url))
+        "Its memory beyond the tensors",
+        in_new_process(partial(memory_of_load, url, bucket.endpoint)),
     )
 
     shard = tensorhaul.Sharding(mesh=(8,), placements=[tensorhaul.Shard(0)], rank=3)
@@ -104,7 +111,7 @@ def dcp_folder(bucket: Bucket, folder: Path) -> Iterator[Row]:
 
 def requests(bucket: Bucket, folder: Path) -> Iterator[Row]:
     saved = weights(500, 16, 256) | {
-        f"layers.{i}50.large": torch.randn(4096, 2048) for i in range(4)
+        f"layers.0{i}50.large": torch.randn(4096, 2048) for i in range(4)
     }
     for name, write_file in ("safetensors", save_file), ("torch.save", torch.save):
         write_file(dict(sorted(saved.items())), folder / "mixed")

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <memory>
+#include <mutex>
 #include <optional>
 #include <utility>
 
@@ -62,6 +63,30 @@ std::optional<Pace> RemotePace(const Work& work, const Job& job) {
                               pace.buffer_bytes / 16 * 15, kMostRequestBytes});
   return pace;
 }
+
+// Left to the allocator, the freed buffers of many threads would double the memory.
+class SpareBuffers {
+ public:
+  Scratch Take(int64_t bytes) {
+    Scratch buffer;
+    const std::scoped_lock lock(mutex_);
+    if (!spare_.empty()) {
+      buffer = std::move(spare_.back());
+      spare_.pop_back();
+    }
+    buffer.Get(bytes);
+    return buffer;
+  }
+
+  void GiveBack(Scratch buffer) {
+    const std::scoped_lock lock(mutex_);
+    spare_.push_back(std::move(buffer));
+  }
+
+ private:
+  std::mutex mutex_;
+  std::vector<Scratch> spare_;
+};
 
 // Cuts the steps, in order, into tasks. Small items share a task. With `is_a_limit`, only a single
 // step may be larger than `task_bytes`.
@@ -124,13 +149,15 @@ void RunWork(const Work& work, Job& job) {
   options.buffer_bytes = remote ? remote->buffer_bytes : job.fetch_budget();
   // One thread fetches and runs a task, and only then does the task have a batch.
   std::vector<std::unique_ptr<io::Batch>> batches(tasks.count());
+  SpareBuffers spare;
   const auto batch_of = [&](int64_t task) -> std::unique_ptr<io::Batch>& {
     if (batches[task] != nullptr) return batches[task];
     io::RangeList ranges;
     tasks.ForEachItem(task, [&](size_t item, const Interval& steps) {
       if (work.add_ranges) work.add_ranges(item, steps, ranges);
     });
-    return batches[task] = std::make_unique<io::Batch>(std::move(ranges), options);
+    return batches[task] = std::make_unique<io::Batch>(
+               std::move(ranges), options, remote ? spare.Take(options.buffer_bytes) : Scratch());
   };
   const auto run = [&](int64_t task, TileBuffers& buffers) {
     const std::unique_ptr<io::Batch> batch = std::move(batch_of(task));
@@ -145,6 +172,7 @@ void RunWork(const Work& work, Job& job) {
         job.Poll();
       }
     });
+    if (remote) spare.GiveBack(std::move(*batch).TakeMemory());
     // Stores that bypassed the cache must be seen by whoever gets the result.
     kernels::BestKernels().fence();
     job.AddProgress(done);

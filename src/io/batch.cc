@@ -32,7 +32,8 @@ Range PartAround(const std::vector<Range>& sorted, const Range& wanted, int64_t 
 
 }  // namespace
 
-Batch::Batch(RangeList wanted, const BatchOptions& options) : options_(options) {
+Batch::Batch(RangeList wanted, const BatchOptions& options, Scratch memory)
+    : options_(options), buffer_memory_(std::move(memory)) {
   RangeList buffered;
   std::erase_if(wanted, [&](const StridedRange& ranges) {
     const Source& source = *ranges.first.source;

@@ -29,7 +29,9 @@ class Batch {
  public:
   // Lists nothing, so that each read goes to its source.
   Batch() = default;
-  Batch(RangeList wanted, const BatchOptions& options);
+  // `memory` is an earlier batch's, to be used again.
+  Batch(RangeList wanted, const BatchOptions& options, Scratch memory = {});
+  Scratch TakeMemory() && { return std::move(buffer_memory_); }
 
   // Whether fetching would wait for a disk or a network.
   bool IsCold() const;

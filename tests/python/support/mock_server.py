@@ -127,7 +127,7 @@ class MockServer(ThreadingHTTPServer):
         self.url = f"http{'s' * bool(tls)}://127.0.0.1:{self.server_port}"
         self.objects, self.uploads, self.log = {}, {}, []
         self.latency = self.rate = self.sent = 0
-        self.secrets = {KEY: SECRET}  # With None, no signature is checked.
+        self.secrets = {KEY: SECRET}  # With None, no signature, checksum or part is checked.
         self.region = None  # If set, no other is accepted.
         self.page_size = 1000
         self.hub_token = self.cdn = None
@@ -311,11 +311,8 @@ class MockServer(ThreadingHTTPServer):
             ]
             sizes = {len(part.data) for part, _ in listed[:-1]}
             # Some servers take only equal parts.
-            if (
-                any(p.etag != etag for p, etag in listed)
-                or len(sizes) > 1
-                or min(sizes, default=1 << 30) < 5 << 20
-            ):
+            are_even = len(sizes) <= 1 and min(sizes, default=5 << 20) >= 5 << 20
+            if self.secrets and not (are_even and all(p.etag == etag for p, etag in listed)):
                 return refusal(400, "InvalidPart")
             stored = Stored(self.join([part.data for part, _ in listed]), metadata)
             if (answer := self._store(request, key, stored)).status != 200:
