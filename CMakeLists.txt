@@ -53,14 +53,13 @@ endfunction()
 
 # The program and the extension link the core statically, so that each stands alone.
 file(GLOB_RECURSE core_sources CONFIGURE_DEPENDS src/*.cc)
-if(tensorhaul_has_remote)
-  list(FILTER core_sources EXCLUDE REGEX "/src/io/no_remote/")
-else()
+if(NOT tensorhaul_has_remote)
   list(FILTER core_sources EXCLUDE REGEX "/src/io/remote/")
 endif()
 add_library(tensorhaul_core STATIC ${core_sources})
 target_include_directories(tensorhaul_core PUBLIC include PRIVATE src)
-target_compile_definitions(tensorhaul_core PRIVATE TENSORHAUL_VERSION="${PROJECT_VERSION}")
+target_compile_definitions(tensorhaul_core PRIVATE TENSORHAUL_VERSION="${PROJECT_VERSION}"
+  $<$<NOT:$<BOOL:${tensorhaul_has_remote}>>:TENSORHAUL_NO_REMOTE>)
 # A fused multiply-add rounds once where the references round twice.
 target_compile_options(tensorhaul_core PRIVATE -ffp-contract=off)
 target_link_libraries(tensorhaul_core PRIVATE ${tensorhaul_dependencies})

@@ -18,7 +18,8 @@ if(SKBUILD)
   install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi DESTINATION tensorhaul)
   # Inside the package, it finds the wheel's libraries wherever pip puts them.
   install(TARGETS tensorhaul_cli DESTINATION tensorhaul/_bin)
-  foreach(package libhwy libsimdjson libfmt libcli11 libdeflate libzstd libmsgpack-cxx)
+  foreach(package libhwy libsimdjson libfmt libcli11 libdeflate libzstd libmsgpack-cxx
+      libcurl4-openssl libssl libpugixml)
     install(FILES /usr/share/doc/${package}-dev/copyright OPTIONAL RENAME ${package}
       DESTINATION ${SKBUILD_METADATA_DIR}/licenses)
   endforeach()

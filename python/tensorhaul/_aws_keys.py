@@ -25,5 +25,7 @@ print(json.dumps(keys | {"Expiration": expiry and expiry.isoformat()}))
 
 
 def offer() -> None:
-    if sys.executable and ("botocore" in sys.modules or importlib.util.find_spec("botocore")):
+    # A frozen program's executable is no interpreter.
+    has_python = sys.executable and not getattr(sys, "frozen", False)
+    if has_python and ("botocore" in sys.modules or importlib.util.find_spec("botocore")):
         _core.set_key_command([sys.executable, "-c", _PRINT_KEYS, *filter(None, sys.path)])

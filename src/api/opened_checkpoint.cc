@@ -7,6 +7,7 @@
 #include "base/fail.h"
 #include "base/flat_map.h"
 #include "base/text.h"
+#include "exec/job.h"
 #include "exec/locate.h"
 #include "formats/hf_folder/reader.h"
 #include "formats/registry.h"

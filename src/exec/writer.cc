@@ -25,7 +25,7 @@ class SlotWithCrc final : public io::OutputFile {
   }
   void WriteAt(int64_t offset, std::span<const std::byte> bytes) override {
     file_.WriteAt(offset, bytes);
-    if ((missing_ -= std::ssize(bytes)) == 0) Finish();
+    if (missing_.fetch_sub(std::ssize(bytes)) == std::ssize(bytes)) Finish();
   }
   void Finish() override {
     std::string field;

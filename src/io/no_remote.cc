@@ -1,8 +1,8 @@
+#include "base/fail.h"
 #include "io/remote/stores.h"
 
-#include "base/fail.h"
-
 // This takes the place of io/remote in a build that lacks its libraries.
+#ifdef TENSORHAUL_NO_REMOTE
 namespace tensorhaul::io {
 
 Location LocateOnWeb(const std::string& url) {
@@ -17,3 +17,4 @@ Location LocateInBucket(const std::string& url) { return LocateOnWeb(url); }
 Location LocateOnHub(const std::string& url) { return LocateOnWeb(url); }
 
 }  // namespace tensorhaul::io
+#endif
