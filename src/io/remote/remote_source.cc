@@ -165,6 +165,7 @@ class RemoteSource final : public Source {
   RemoteFile file_;
   FileVersion version_;
   LiveRemoteSource counted_;
+  ConnectionUser connections_;
   mutable std::mutex mutex_;
   mutable std::map<int64_t, std::string> kept_;  // By offset.
   mutable std::deque<std::pair<int64_t, std::string>> blocks_;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include "base/fail.h"
+#include "io/remote/http/call.h"
 #include "io/store.h"
 
 namespace tensorhaul::io {
@@ -42,6 +43,8 @@ class RemoteStore : public Store {
     Fail(ErrorKind::kUnsupported, key,
          "this URL can only be read; write to a local path, or to s3:// or gs://");
   }
+
+  ConnectionUser connections_;
 };
 
 }  // namespace tensorhaul::io

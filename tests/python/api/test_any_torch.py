@@ -97,6 +97,9 @@ def on_resuming(rank, folder):
     dcp.load(loaded := {"weight": torch.empty(5, 3)}, checkpoint_id=folder / "dcp")
     assert_same_bits(loaded["weight"], expected)
     assert_same_tensors(tensorhaul.load(folder / "export"), loaded)
+    # gloo's threads need the GIL to free the last collective's tensors, and abort if Python has
+    # begun to exit.
+    dist.barrier()
     dist.destroy_process_group()
 
 

@@ -3,6 +3,8 @@
 import json
 import os
 import shutil
+import subprocess
+import sys
 import time
 
 import pytest
@@ -154,6 +156,18 @@ def test_a_forked_child_makes_its_own_connections(server, tmp_path):
         os._exit(int(not all((lazy.read() == saved["a"].numpy()).all() for _ in range(5))))
     assert all((lazy.read() == saved["a"].numpy()).all() for _ in range(5))
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_no_connection_outlives_the_last_checkpoint(server):
+    server.put("m", SAMPLE)
+    script = f"""
+import os, tensorhaul
+for path in {str(SAMPLE)!r}, "s3://bucket/m":
+    tensorhaul.load(path, framework="numpy")
+    print(len(os.listdir("/proc/self/fd")))
+"""
+    before, after = subprocess.check_output([sys.executable, "-c", script]).split()
+    assert after == before
 
 
 def test_what_is_missing_is_named(server, root):

@@ -18,6 +18,7 @@ namespace tensorhaul::io {
 namespace {
 
 constexpr int kPollMilliseconds = 20;
+constexpr size_t kMostIdleHandles = 32;
 // Requests for less than this cost a server little but their number.
 constexpr size_t kSmallRequestBytes = size_t{64} << 10;
 constexpr int64_t kSmallRequestsPerSlot = 4;
@@ -28,6 +29,8 @@ struct IdleHandles {
   std::vector<CURLM*> handles;
   std::atomic<int64_t> borrowed = 0;
 };
+
+std::atomic<int64_t> connection_users = 0;
 
 class BorrowedHandle {
  public:
@@ -50,7 +53,11 @@ class BorrowedHandle {
   ~BorrowedHandle() {
     --idle_.borrowed;
     const std::scoped_lock lock(idle_.mutex);
-    idle_.handles.push_back(handle_);
+    if (idle_.handles.size() < kMostIdleHandles) {
+      idle_.handles.push_back(handle_);
+    } else {
+      curl_multi_cleanup(handle_);
+    }
   }
 
   CURLM* get() const { return handle_; }
@@ -65,6 +72,16 @@ class BorrowedHandle {
 };
 
 }  // namespace
+
+ConnectionUser::ConnectionUser() { ++connection_users; }
+
+ConnectionUser::~ConnectionUser() {
+  if (--connection_users > 0) return;
+  auto& idle = OfThisProcess<IdleHandles>();
+  const std::scoped_lock lock(idle.mutex);
+  for (CURLM* const handle : idle.handles) curl_multi_cleanup(handle);
+  idle.handles.clear();
+}
 
 std::string_view HttpResponse::header(std::string_view name) const {
   const auto found = headers.find(name);

@@ -63,6 +63,16 @@ struct Call {
   HttpResponse response{};
 };
 
+// Connections are kept for the next calls while one of these lives. They take descriptors, which
+// the host may need.
+class ConnectionUser {
+ public:
+  ConnectionUser();
+  ConnectionUser(const ConnectionUser&) = delete;
+  ConnectionUser& operator=(const ConnectionUser&) = delete;
+  ~ConnectionUser();
+};
+
 // Runs the calls, many at once, until each has its last answer. That may be a refusal. It throws
 // if a server cannot be reached, or breaks the protocol.
 void Perform(std::span<Call> calls);
