@@ -25,7 +25,6 @@ from training import Run, whole
 
 import tensorhaul
 from support import HUB_MODEL, assert_same_bits, assert_same_tensors, cli, random_bits, read_folder
-from support.architectures import on_meta
 from support.mock_server import BUCKET, KEY, SECRET, free_port
 
 
@@ -83,7 +82,8 @@ def s3(request, tmp_path_factory):
                 break
             assert process.poll() is None, (folder / "log").read_text()
             time.sleep(0.2)
-        yield client
+        # A server that has just started may still fail a request.
+        yield boto3.Session().client("s3", "us-east-1", endpoint_url=client.meta.endpoint_url)
 
 
 def fetch(s3, key):
@@ -184,7 +184,8 @@ def test_a_model_of_the_real_hub_with_an_empty_cache(tmp_path, monkeypatch):
     expected = transformers.AutoModelForCausalLM.from_pretrained(HUB_MODEL).eval()
     monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path))
     assert "model.embed_tokens.weight" in cli("inspect", f"hf://{HUB_MODEL}").stdout
-    model = on_meta(type(expected), expected.config).to(expected.dtype).eval()
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(expected.config).eval()
     tensorhaul.load_into(model, f"hf://{HUB_MODEL}", device="cpu")
     tokens = torch.arange(100, 130)[None]
     assert_same_bits(model(tokens).logits, expected(tokens).logits)
