@@ -90,16 +90,15 @@ def on_resuming(rank, folder):
     run.save(1, state)
     assert (run.restore(fresh), fresh["rank"].value) == (1, rank)
     assert_same_bits(expected := step(fresh), step(state))
-    tensorhaul.save(state["model"], folder / "export")
     dcp.save(
         state["model"].state_dict(), storage_writer=tensorhaul.dcp.FileSystemWriter(folder / "dcp")
     )
     dcp.load(loaded := {"weight": torch.empty(5, 3)}, checkpoint_id=folder / "dcp")
     assert_same_bits(loaded["weight"], expected)
+    # This comes last because it uses no collective. gloo's threads need the GIL to free the tensors
+    # of one, even after a barrier, and abort if Python has begun to exit by then.
+    tensorhaul.save(state["model"], folder / "export")
     assert_same_tensors(tensorhaul.load(folder / "export"), loaded)
-    # gloo's threads need the GIL to free the last collective's tensors, and abort if Python has
-    # begun to exit.
-    dist.barrier()
     dist.destroy_process_group()
 
 
