@@ -58,7 +58,14 @@ bool RunAhead::WaitAWhileFor(size_t stage) {
 
 void RunAhead::RunAll() {
   try {
-    RunAsOneJob(work_, {.threads = options_.threads, .max_memory = options_.max_memory});
+    // The callback lets a step that waits for a network hear of the stop.
+    const auto goes_on = [this](const Progress&) {
+      const std::scoped_lock lock(mutex_);
+      return !stopping_;
+    };
+    RunAsOneJob(
+        work_,
+        {.threads = options_.threads, .max_memory = options_.max_memory, .progress = goes_on});
   } catch (...) {
     const std::scoped_lock lock(mutex_);
     failure_ = std::current_exception();
@@ -79,7 +86,11 @@ void RunAhead::AwaitTurn(size_t stage, Job& job) {
   const auto may_go = [&] { return stopping_ || stage < std::max<size_t>(asked_, 1) + lead_; };
   std::unique_lock lock(mutex_);
   // Another task may fail meanwhile, and then this one's turn never comes.
-  while (!turn_came_.wait_for(lock, kPollEvery, may_go)) job.Poll();
+  while (!turn_came_.wait_for(lock, kPollEvery, may_go)) {
+    lock.unlock();
+    job.Poll();
+    lock.lock();
+  }
   if (stopping_) Fail(ErrorKind::kCancelled, "", "cancelled");
 }
 
