@@ -6,6 +6,7 @@
 
 #include "commands.h"
 #include "tensorhaul/error.h"
+#include "tensorhaul/internal/remote.h"
 #include "tensorhaul/version.h"
 #include "terminal.h"
 
@@ -140,8 +141,15 @@ class Formatter : public CLI::Formatter {
 
 std::string DescribeMisuse(const CLI::App* app, const CLI::Error& error) {
   const bool extras = dynamic_cast<const CLI::ExtrasError*>(&error) != nullptr;
+  std::string cause = error.what();
+  // A stray argument may be a signed URL.
+  for (const std::string& stray : app->remaining(true)) {
+    if (const size_t at = cause.find(stray); at != std::string::npos) {
+      cause.replace(at, stray.size(), internal::ShownPath(stray));
+    }
+  }
   if (app->get_subcommands().empty()) {
-    return fmt::format("tensorhaul: error: {}\n\n{}", Printable(error.what()), app->help());
+    return fmt::format("tensorhaul: error: {}\n\n{}", Printable(cause), app->help());
   }
   const CLI::App& command = *app->get_subcommands().front();
   const auto hint = [&](const char* option, const char* words) {
@@ -149,8 +157,7 @@ std::string DescribeMisuse(const CLI::App* app, const CLI::Error& error) {
     return extras && found != nullptr && found->count() > 0 ? words : "";
   };
   return fmt::format(
-      "tensorhaul: error: {}\n{}{}Run 'tensorhaul {} --help' for the options.\n",
-      Printable(error.what()),
+      "tensorhaul: error: {}\n{}{}Run 'tensorhaul {} --help' for the options.\n", Printable(cause),
       hint("--dequantize", "A dtype is given like this: --dequantize=bf16\n"),
       extras ? "An option takes one value; quote a pattern, so that the shell leaves it alone.\n"
              : "",
