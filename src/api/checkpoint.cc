@@ -122,7 +122,7 @@ void Checkpoint::Read(std::span<const ReadRequest> requests, const JobOptions& j
       problems.push_back(std::move(*problem));
       kind = ErrorKind::kInvalidArgument;
     } else {
-      chunks.Add(*tensor, selection);
+      chunks.AddForRead(*tensor, selection);
       wanted.emplace_back(tensor, std::move(selection));
     }
   }

@@ -79,6 +79,8 @@ class ChunkLocator {
   virtual int64_t position() const = 0;
   // Appends what the search will read.
   virtual void AddRanges(const Chunk& listed, io::RangeList& ranges) const = 0;
+  // One range that holds the elements and all that the search will read, if there is such a range.
+  virtual std::optional<io::Range> Enclosing(const Chunk& /*listed*/) const { return std::nullopt; }
 
   bool is_done() const { return done_; }
   // Finds the chunk ahead of its use. A failure is kept until the next try.

@@ -50,6 +50,10 @@ void IntegrityCheck::ExpectChunk(const Chunk& chunk, const std::string& tensor, 
 
 void IntegrityCheck::Expect(const plan::Plan& plan) {
   for (const plan::Copy& copy : plan) {
+    if (copy.is_late) {
+      has_late_copies_ = true;
+      continue;
+    }
     const int64_t elements = ElementCount(copy.shape);
     if (copy.chunk != nullptr) {
       const int64_t width = ElementSize(copy.dtype);
@@ -84,6 +88,11 @@ void IntegrityCheck::Expect(const views::LogicalTensor& whole, Job* job) {
                      });
 }
 
+void IntegrityCheck::ExpectLate(const plan::Plan& placed) {
+  const std::scoped_lock lock(mutex_);
+  Expect(placed);
+}
+
 void IntegrityCheck::Require(const StoredTensor& tensor) {
   for (const Chunk& listed : tensor.chunks) RequireChunk(listed.Located(), tensor.name);
 }
@@ -97,6 +106,8 @@ int64_t IntegrityCheck::file_bytes() const {
 IntegrityCheck::Reads::Reads(IntegrityCheck& check, const Chunk& chunk) {
   if (!chunk.record) return;
   const ChecksummedRange& record = *chunk.record;
+  std::unique_lock lock(check.mutex_, std::defer_lock);
+  if (check.has_late_copies_) lock.lock();
   const auto state = check.states_.find(&record);
   if (state == check.states_.end() || state->second.wanted_bytes != record.size) return;
   crc_.emplace(state->second.crc);

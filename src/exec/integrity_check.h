@@ -1,5 +1,6 @@
 #pragma once
 
+#include <mutex>
 #include <optional>
 #include <span>
 #include <unordered_map>
@@ -29,6 +30,8 @@ class IntegrityCheck {
   void Expect(const views::LogicalTensor& whole, Job* job = nullptr);
   // Checks this tensor's records however little of them is read.
   void Require(const StoredTensor& tensor);
+  // Any thread announces a late copy once it has been placed, just before it reads it.
+  void ExpectLate(const plan::Plan& placed);
 
   // The size of the files that were announced.
   int64_t file_bytes() const;
@@ -66,6 +69,8 @@ class IntegrityCheck {
   bool check_records_;
   bool checks_begun_;
   Overflows overflows_;
+  bool has_late_copies_ = false;
+  std::mutex mutex_;  // With late copies, it guards the maps while the job runs.
   std::unordered_set<const io::Source*> sources_;
   std::unordered_map<const ChecksummedRange*, RecordState> states_;
   std::unordered_map<const quant::Encoding*, int64_t> decoded_elements_;

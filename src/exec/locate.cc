@@ -16,6 +16,10 @@ void ChunkFinder::Add(const views::LogicalTensor& tensor, const Selection& selec
   plan::AddUnlocated(chunks_, tensor, selection);
 }
 
+void ChunkFinder::AddForRead(const views::LogicalTensor& tensor, const Selection& selection) {
+  plan::AddUnlocatedOfRead(chunks_, tensor, selection);
+}
+
 void ChunkFinder::Locate(const JobOptions& options) {
   // Reading and parsing a header takes about as long as copying this much.
   constexpr int64_t kHeaderCost = int64_t{32} << 10;

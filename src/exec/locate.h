@@ -16,6 +16,8 @@ class ChunkFinder {
   void Add(const StoredTensor& tensor);
   void Add(const views::LogicalTensor& tensor) { Add(tensor, SelectAll(tensor.shape)); }
   void Add(const views::LogicalTensor& tensor, const Selection& selection);
+  // The same for plan::AddRead, which leaves some chunks to be located as they are read.
+  void AddForRead(const views::LogicalTensor& tensor, const Selection& selection);
 
   // Reads the headers in file order, on the job's threads. It throws only to cancel: what is wrong
   // with a chunk is thrown by its next use, where the tensor is known.

@@ -28,6 +28,14 @@ void RunCopies(const plan::Plan& plan, const TileContext& context) {
   }
 }
 
+int64_t RunLateCopy(const plan::Copy& late, const TileContext& context) {
+  late.chunk->locator->Prepare(*late.chunk, context.step.batch);
+  const plan::Plan placed = {plan::Placed(late)};
+  context.integrity.ExpectLate(placed);
+  RunCopies(placed, context);
+  return late.destination_bytes();
+}
+
 }  // namespace
 
 void RunPlan(plan::Plan plan, PlanOptions how, const JobOptions& options) {
@@ -51,7 +59,9 @@ void RunPlan(plan::Plan plan, PlanOptions how, const JobOptions& options) {
     plan::AddRanges(ranges, plan[copy], tiles);
   };
   work.run = [&](size_t copy, int64_t tile, const StepContext& step) {
-    return RunNamedTile(plan[copy], tile, {step, integrity, non_temporal, how.fresh_memory});
+    const TileContext context{step, integrity, non_temporal, how.fresh_memory};
+    return plan[copy].is_late ? RunLateCopy(plan[copy], context)
+                              : RunNamedTile(plan[copy], tile, context);
   };
   RunWork(work, job);
   integrity.Finish(job);

@@ -51,6 +51,10 @@ bool CanJoin(const Copy& copy, size_t d) {
 }  // namespace
 
 void AddRanges(io::RangeList& ranges, const Copy& copy, const Interval& tiles) {
+  if (copy.is_late) {
+    if (const auto all = copy.chunk->locator->Enclosing(*copy.chunk)) ranges.push_back({*all});
+    return;
+  }
   for (int64_t first = tiles.start; first < tiles.stop && ranges.size() < io::kMostRanges;) {
     Box box = copy.Tile(first);
     int64_t joined = 1;

@@ -28,6 +28,7 @@ struct Wanted {
   const std::function<void()>* poll = nullptr;
   // If set, nothing is planned, and this gets the chunks that planning would have to locate.
   std::vector<const Chunk*>* unlocated = nullptr;
+  bool allows_late = false;
 };
 
 // Adds an index to a run if it continues it, so that an interleaved shard is read in one pass.
@@ -92,6 +93,18 @@ void ForEachCopy(const std::vector<Runs>& runs, const Wanted& wanted, const Fini
   } while (Advance(choice, counts));
 }
 
+bool CanBeLate(const Chunk& listed, DType dtype, const std::vector<Runs>& runs) {
+  constexpr int64_t kMostBytes = int64_t{4} << 20;
+  if (!listed.is_unlocated() || !listed.source->costs().is_remote) return false;
+  for (size_t d = 0; d < runs.size(); ++d) {
+    if (runs[d].size() > 1 || runs[d][0].from.count != listed.box.shape[d]) return false;
+  }
+  const auto range = listed.locator->Enclosing(listed);
+  // The elements lie outside the range if several chunks share a header.
+  return range && range->size <= kMostBytes &&
+         range->size > ElementCount(listed.box.shape) * ElementSize(dtype);
+}
+
 void AddChunk(Plan& plan, const Chunk& listed, DType dtype, const Wanted& wanted) {
   std::vector<Runs> runs(wanted.runs.size());
   for (size_t d = 0; d < runs.size(); ++d) {
@@ -99,20 +112,20 @@ void AddChunk(Plan& plan, const Chunk& listed, DType dtype, const Wanted& wanted
     runs[d] = Clip(wanted.runs[d], {listed.box.origin[d], size}, {0, size});
     if (runs[d].empty()) return;
   }
+  const bool is_late = wanted.allows_late && CanBeLate(listed, dtype, runs);
   if (wanted.unlocated != nullptr) {
-    if (listed.is_unlocated()) wanted.unlocated->push_back(&listed);
+    if (listed.is_unlocated() && !is_late) wanted.unlocated->push_back(&listed);
     return;
   }
   ForEachCopy(runs, wanted, [&](Copy copy) {
-    const Chunk& chunk = listed.Known();
-    copy.chunk = &chunk;
+    copy.chunk = &listed;
     copy.dtype = dtype;
-    copy.offset = chunk.offset + (Dot(copy.origin, chunk.strides) * ElementSize(dtype));
-    for (size_t d = 0; d < runs.size(); ++d) {
-      copy.strides[d] *= copy.shape[d] > 1 ? chunk.strides[d] : 0;
+    if (is_late) {
+      copy.is_late = true;
+      copy.offset = listed.locator->position();
+      copy.tile = copy.shape;
     }
-    TileStored(copy);
-    plan.push_back(std::move(copy));
+    plan.push_back(is_late ? std::move(copy) : Placed(std::move(copy)));
   });
 }
 
@@ -200,6 +213,17 @@ void AddParts(Plan& plan, const views::LogicalTensor& tensor, const Selection& s
   for (const views::Part& part : tensor.parts) AddPart(plan, part, runs, strides, base);
 }
 
+void CollectUnlocated(std::vector<const Chunk*>& chunks, const views::LogicalTensor& tensor,
+                      const Selection& selection, bool allows_late) {
+  const auto may_be_deferred = [](const StoredPtr& stored) {
+    return stored->chunks.size() > 1 || std::ranges::any_of(stored->chunks, &Chunk::is_unlocated);
+  };
+  if (std::ranges::none_of(tensor.stored, may_be_deferred)) return;
+  Plan unused;
+  AddParts(unused, tensor, selection, Dims(selection.size(), 0),
+           {{}, {}, nullptr, tensor.dtype, &tensor.name, nullptr, &chunks, allows_late});
+}
+
 int64_t ElementsIn(std::span<const Copy> copies) {
   int64_t elements = 0;
   for (const Copy& copy : copies) elements += ElementCount(copy.shape);
@@ -270,7 +294,9 @@ void AddRead(Plan& plan, const views::LogicalTensor& tensor, const Selection& se
                     static_cast<std::byte*>(destination.data),
                     destination.dtype,
                     &tensor.name,
-                    poll ? &poll : nullptr};
+                    poll ? &poll : nullptr,
+                    nullptr,
+                    true};
   const size_t first = plan.size();
   AddParts(plan, tensor, selection, strides, base);
   CheckCovered(ElementsIn(std::span(plan).subspan(first)), destination.shape, tensor.name);
@@ -284,13 +310,25 @@ void AddUnlocated(std::vector<const Chunk*>& chunks, const StoredTensor& tensor)
 
 void AddUnlocated(std::vector<const Chunk*>& chunks, const views::LogicalTensor& tensor,
                   const Selection& selection) {
-  const auto may_be_deferred = [](const StoredPtr& stored) {
-    return stored->chunks.size() > 1 || std::ranges::any_of(stored->chunks, &Chunk::is_unlocated);
-  };
-  if (std::ranges::none_of(tensor.stored, may_be_deferred)) return;
-  Plan unused;
-  AddParts(unused, tensor, selection, Dims(selection.size(), 0),
-           {{}, {}, nullptr, tensor.dtype, &tensor.name, nullptr, &chunks});
+  CollectUnlocated(chunks, tensor, selection, false);
+}
+
+void AddUnlocatedOfRead(std::vector<const Chunk*>& chunks, const views::LogicalTensor& tensor,
+                        const Selection& selection) {
+  CollectUnlocated(chunks, tensor, selection, true);
+}
+
+Copy Placed(Copy late) {
+  Copy copy = std::move(late);
+  const Chunk& chunk = copy.chunk->Known();
+  copy.is_late = false;
+  copy.chunk = &chunk;
+  copy.offset = chunk.offset + (Dot(copy.origin, chunk.strides) * ElementSize(copy.dtype));
+  for (size_t d = 0; d < copy.shape.size(); ++d) {
+    copy.strides[d] *= copy.shape[d] > 1 ? chunk.strides[d] : 0;
+  }
+  TileStored(copy);
+  return copy;
 }
 
 Plan PlanStoredBox(const StoredTensor& tensor, const Box& box, DType dtype, void* out) {

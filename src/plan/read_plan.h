@@ -35,6 +35,9 @@ struct Copy {
 
   Dims tile{};  // The shape of a full tile.
 
+  // Its chunk is located only as it is read. It is then one tile, and must go through Placed.
+  bool is_late = false;
+
   int64_t TileCount() const;
   Box Tile(int64_t index) const;
   int64_t destination_bytes() const { return ElementCount(shape) * ElementSize(destination_dtype); }
@@ -46,7 +49,7 @@ void FailIfUnreadable(const views::LogicalTensor& tensor);
 
 // Appends the copies that fill `destination` with `selection` of `tensor`, and checks that they add
 // up to it. The request must be valid (see CheckRequest), and its chunks located (see
-// AddUnlocated). `poll` is called for each copy, and may throw to stop.
+// AddUnlocatedOfRead). `poll` is called for each copy, and may throw to stop.
 void AddRead(Plan& plan, const views::LogicalTensor& tensor, const Selection& selection,
              const TensorView& destination, const std::function<void()>& poll = {});
 
@@ -54,6 +57,13 @@ void AddRead(Plan& plan, const views::LogicalTensor& tensor, const Selection& se
 void AddUnlocated(std::vector<const Chunk*>& chunks, const StoredTensor& tensor);
 void AddUnlocated(std::vector<const Chunk*>& chunks, const views::LogicalTensor& tensor,
                   const Selection& selection);
+// The same without those that AddRead leaves to late copies: small remote chunks that are wanted
+// whole, for each of whose headers a request would cost more than the elements do.
+void AddUnlocatedOfRead(std::vector<const Chunk*>& chunks, const views::LogicalTensor& tensor,
+                        const Selection& selection);
+
+// A late copy as an ordinary one. Its chunk must have been located.
+Copy Placed(Copy late);
 
 // The copies that copy a box of a stored tensor into row-major memory.
 Plan PlanStoredBox(const StoredTensor& tensor, const Box& box, DType dtype, void* out);

@@ -51,6 +51,11 @@ class ItemLocator final : public ChunkLocator {
     }
   }
 
+  std::optional<io::Range> Enclosing(const Chunk& listed) const override {
+    if (is_zstd_) return std::nullopt;
+    return io::Range{listed.source.get(), offset_, size_};
+  }
+
  private:
   Chunk Find(const Chunk& listed, io::Batch& batch) const override {
     try {

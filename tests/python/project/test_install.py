@@ -79,4 +79,4 @@ def test_pip_installs_the_sdist_and_the_self_contained_wheel(tmp_path, cached_bu
     found = re.findall(r"(\S+)\.so\S* => (\S+)", linked)
     outside = {name for name, path in found if not path.startswith(str(tmp_path))}
     assert "libc" in outside
-    assert outside <= {"libc", "libm", "libstdc++", "libgcc_s", "libz"}
+    assert outside <= {"libc", "libm", "libstdc++", "libgcc_s", "libz", "libresolv"}

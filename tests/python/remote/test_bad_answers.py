@@ -1,6 +1,7 @@
 """Servers that are busy, slow, broken or not what they seem."""
 
 import dataclasses
+import gc
 import gzip
 import itertools
 import os
@@ -13,10 +14,12 @@ import time
 
 import pytest
 import torch
+from rank_support import run_ranks
 
 import tensorhaul
 from support import assert_same_tensors, cli, write_folder
 from support.mock_server import Answer, MockServer, Stored, refusal
+from tensorhaul._arrays import device_copy
 
 
 @pytest.fixture
@@ -276,3 +279,45 @@ def test_a_mistyped_url_shows_no_secret(server):
         with pytest.raises(tensorhaul.NotFoundError, match=r"a\.pt: ") as caught:
             tensorhaul.open(url)
         assert "hush" not in str(caught.value)
+    for arguments in ["inspect", "a.pt", web], [web]:
+        printed = cli(*arguments, status=2).stderr
+        assert "a.pt" in printed
+        assert "hush" not in printed
+
+
+def on_receiving(folder):
+    target = {"a": torch.zeros(700, 501), "b": torch.zeros(30_000)}
+    try:
+        tensorhaul.load_into(target, folder, broadcast=True)
+    except tensorhaul.StorageError as error:
+        return str(error)
+    return "loaded"
+
+
+def test_all_ranks_hear_that_a_file_was_replaced_under_the_one_that_fetches(server, saved):
+    def replace(request, usual):
+        if is_for_data(request):
+            server.objects |= {key: Stored(old.data) for key, old in server.objects.items()}
+        return usual()
+
+    server.intercept = replace
+    assert all("was replaced" in said for said in run_ranks(2, on_receiving, "s3://bucket/m"))
+
+
+def test_ctrl_c_ends_the_wait_of_threads_that_read_ahead(server, saved, monkeypatch):
+    monkeypatch.setattr(device_copy, "BATCH_BYTES", 1 << 18)
+    first = iter([True])
+
+    def interrupt(request, usual):
+        if not is_for_data(request):
+            return usual()
+        if next(first, False):
+            threading.Timer(0.2, os.kill, (os.getpid(), signal.SIGINT)).start()
+        return Answer(cut_at=-1, stall=600)
+
+    server.intercept = interrupt
+    start = time.monotonic()
+    with pytest.raises(KeyboardInterrupt):
+        on_receiving("s3://bucket/m")
+    gc.collect()
+    assert time.monotonic() - start < 20

@@ -127,6 +127,34 @@ def test_the_values_of_a_run_are_fetched_together(server, tmp_path):
     assert len(server.log) < 10
 
 
+@pytest.fixture
+def small_chunks(server, tmp_path):
+    saved = {str(i): torch.randn(100 + i, 100) for i in range(200)}
+    saved |= {"turned": torch.randn(150, 150).T, "scalar": torch.tensor(1.5)}
+    dcp.save(saved, checkpoint_id=tmp_path / "step", no_dist=True)
+    server.put("step", tmp_path / "step")
+    return saved
+
+
+def test_small_chunks_are_fetched_with_their_headers(server, small_chunks):
+    target = {name: torch.zeros(tensor.shape).double() for name, tensor in small_chunks.items()}
+    tensorhaul.load_into(target, "s3://bucket/step")
+    assert_same_tensors(target, {name: tensor.double() for name, tensor in small_chunks.items()})
+    assert len(server.log) < 40
+    lazy = tensorhaul.open("s3://bucket/step")
+    twice = tensorhaul.views.concatenate([lazy["7"], lazy["7"], lazy["8"]], 0)
+    assert_same_bits(twice[:250], torch.cat([small_chunks[name] for name in "778"])[:250])
+
+
+@pytest.mark.parametrize(("shift", "cause"), [(0, "checksum"), (-640, "zip|CRC")])
+def test_damage_to_a_small_chunk_or_its_header_is_found(server, small_chunks, shift, cause):
+    data = bytearray(server.objects["step/__0_0.distcp"].data)
+    data[data.index(small_chunks["77"].numpy().tobytes()) + shift] ^= 1
+    server.objects["step/__0_0.distcp"] = Stored(bytes(data))
+    with pytest.raises(tensorhaul.Error, match=f"(?=.*'77').*({cause})"):
+        tensorhaul.load("s3://bucket/step")
+
+
 def test_many_requests_are_in_flight_whatever_the_threads(server, root, tmp_path):
     server.put(
         "m", write_folder(tmp_path / "m", *({str(i): torch.ones(300_000)} for i in range(40)))

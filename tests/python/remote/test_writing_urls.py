@@ -8,6 +8,9 @@ import subprocess
 
 import pytest
 import torch
+from rank_support import run_ranks
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor import Shard, distribute_tensor
 
 import tensorhaul
 from support import ROOT, assert_same_tensors, cli, random_bits
@@ -158,6 +161,41 @@ def test_each_write_fails_once(server, tmp_path, name, fault):
     save(state_of(1), tmp_path / name)
     save(state_of(1), f"s3://bucket/{name}")
     assert server.files() == files_in(tmp_path)
+
+
+def on_saving(url):
+    mesh = init_device_mesh("cpu", (2,))
+    state = {name: distribute_tensor(t, mesh, [Shard(0)]) for name, t in state_of(2).items()}
+    try:
+        save(state, url)
+    except tensorhaul.StorageError as error:
+        return str(error)
+    return "saved"
+
+
+@pytest.mark.parametrize("name", ["folder", "step"])
+def test_ranks_outlast_a_cut_and_fail_together_on_silence(server, monkeypatch, name):
+    url = f"s3://bucket/{name}"
+    save(state_of(1), url)
+    old, seen = dict(server.objects), set()
+
+    def stall_a_part(request, usual):
+        return Answer(cut_at=-1, stall=600) if "partNumber" in request.query else usual()
+
+    def cut_first(request, usual):
+        is_first = (request.method, request.target) not in seen
+        seen.add((request.method, request.target))
+        return loses_the_answer(usual) if is_first else usual()
+
+    with monkeypatch.context() as patch:
+        patch.setenv("TENSORHAUL_ATTEMPTS", "1")
+        patch.setenv("TENSORHAUL_TIMEOUT", "1")
+        server.intercept = stall_a_part
+        assert all("silent" in said for said in run_ranks(2, on_saving, url))
+    assert (server.objects, server.uploads) == (old, {})
+    server.intercept = cut_first
+    assert run_ranks(2, on_saving, url) == ["saved"] * 2
+    assert_same_tensors(tensorhaul.load(url), state_of(2))
 
 
 def test_an_error_within_a_success_is_seen(server):
