@@ -6,7 +6,6 @@
 
 #include "commands.h"
 #include "tensorhaul/error.h"
-#include "tensorhaul/internal/remote.h"
 #include "tensorhaul/version.h"
 #include "terminal.h"
 
@@ -144,8 +143,9 @@ std::string DescribeMisuse(const CLI::App* app, const CLI::Error& error) {
   std::string cause = error.what();
   // A stray argument may be a signed URL.
   for (const std::string& stray : app->remaining(true)) {
-    if (const size_t at = cause.find(stray); at != std::string::npos) {
-      cause.replace(at, stray.size(), internal::ShownPath(stray));
+    const size_t at = cause.find(stray);
+    if (at != std::string::npos && stray.find("://") != std::string::npos) {
+      cause.replace(at, stray.size(), "(a URL)");
     }
   }
   if (app->get_subcommands().empty()) {

@@ -6,7 +6,7 @@
 
 #include "tensorhaul/checkpoint.h"
 
-// Only for the Python extension and the program: neither installed nor stable.
+// Only for the Python extension: neither installed nor stable.
 namespace tensorhaul::internal {
 
 // Any thread that waits for a network outside a job calls `poll`, which may throw to end the wait.

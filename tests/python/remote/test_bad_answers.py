@@ -1,7 +1,6 @@
 """Servers that are busy, slow, broken or not what they seem."""
 
 import dataclasses
-import gc
 import gzip
 import itertools
 import os
@@ -19,7 +18,7 @@ from rank_support import run_ranks
 import tensorhaul
 from support import assert_same_tensors, cli, write_folder
 from support.mock_server import Answer, MockServer, Stored, refusal
-from tensorhaul._arrays import device_copy
+from tensorhaul._arrays import device_copy, transfer
 
 
 @pytest.fixture
@@ -281,7 +280,7 @@ def test_a_mistyped_url_shows_no_secret(server):
         assert "hush" not in str(caught.value)
     for arguments in ["inspect", "a.pt", web], [web]:
         printed = cli(*arguments, status=2).stderr
-        assert "a.pt" in printed
+        assert "(a URL)" in printed
         assert "hush" not in printed
 
 
@@ -306,6 +305,7 @@ def test_all_ranks_hear_that_a_file_was_replaced_under_the_one_that_fetches(serv
 
 def test_ctrl_c_ends_the_wait_of_threads_that_read_ahead(server, saved, monkeypatch):
     monkeypatch.setattr(device_copy, "BATCH_BYTES", 1 << 18)
+    monkeypatch.setattr(transfer, "is_staged", lambda _: True)
     first = iter([True])
 
     def interrupt(request, usual):
@@ -318,6 +318,5 @@ def test_ctrl_c_ends_the_wait_of_threads_that_read_ahead(server, saved, monkeypa
     server.intercept = interrupt
     start = time.monotonic()
     with pytest.raises(KeyboardInterrupt):
-        on_receiving("s3://bucket/m")
-    gc.collect()
+        tensorhaul.load("s3://bucket/m")
     assert time.monotonic() - start < 20
