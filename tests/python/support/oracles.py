@@ -48,16 +48,22 @@ class Sample:
         return write_folder(folder, self.stored(), config=config)
 
 
+def install(name, *options, folder=None, env=None):
+    """The folder with the packages of requirements/NAME.txt, which the first use installs."""
+    requirements = ROOT / f"requirements/{name}.txt"
+    default = Path.home() / f".cache/tensorhaul/{name}-{zlib.crc32(requirements.read_bytes())}"
+    folder = Path(folder or default)
+    if not any(folder.glob("*.dist-info")):
+        print(f"Installing {requirements} into {folder}", file=sys.stderr)
+        command = [sys.executable, "-m", "pip", "install", "-q", "--no-deps", *options]
+        subprocess.run([*command, "--target", folder, "-r", requirements], check=True, env=env)
+    return folder
+
+
 @cache
 def add_large_packages():
     """Installs them on first use, in $TENSORHAUL_ORACLES or the user's cache."""
-    requirements = ROOT / "requirements/oracles.txt"
-    default = Path.home() / f".cache/tensorhaul/oracles-{zlib.crc32(requirements.read_bytes())}"
-    folder = Path(os.environ.get("TENSORHAUL_ORACLES", default))
-    if not (folder / "gptqmodel").exists():
-        print(f"Installing {requirements} into {folder}", file=sys.stderr)
-        command = [sys.executable, "-m", "pip", "install", "-q", "--no-deps"]
-        subprocess.run([*command, "--target", folder, "-r", requirements], check=True)
+    folder = install("oracles", folder=os.environ.get("TENSORHAUL_ORACLES"))
     sys.path.append(str(folder))
     # These packages' __init__ files import data sets and every model; their layers need neither.
     for name in "awq", "awq.models", "awq.modules.linear", "gptqmodel", "gptqmodel.models":
