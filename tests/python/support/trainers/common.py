@@ -19,9 +19,13 @@ from safetensors.torch import save_file
 from .. import ROOT
 from ..oracles import install
 
-# No two sizes are equal, and the head size is not width / heads, so a mix-up changes a shape.
+# No matrix is square, and the head size is not width / heads, so a mix-up changes a shape.
 WIDTH, HEADS, KV_HEADS, HEAD_SIZE, FFN, VOCABULARY, LAYERS = 12, 6, 2, 8, 20, 37, 2
-EXPERTS, EXPERTS_USED, EXPERT_FFN = 4, 2, 10
+# transformers' grouped matmul needs rows of a multiple of 16 bytes.
+EXPERTS, EXPERTS_USED, EXPERT_FFN = 4, 2, 16
+# This is for models whose head size must be width / heads. With heads of 4, the permutation of
+# q and k would be its own inverse.
+EVEN_WIDTH, EVEN_HEAD_SIZE = 36, 6
 EPSILON, THETA, CONTEXT = 1e-5, 10000.0, 64
 TOKENS = torch.tensor([[3, 35, 0, 17, 22, 9, 30, 17, 1, 26, 12]])
 
@@ -92,7 +96,7 @@ class Stubs(importlib.abc.MetaPathFinder, importlib.abc.Loader):
         self.packages = packages
 
     def find_spec(self, name, path, target=None):
-        if name.partition(".")[0] in self.packages:
+        if any(f"{name}.".startswith(f"{package}.") for package in self.packages):
             return importlib.machinery.ModuleSpec(name, self, is_package=True)
         return None
 

@@ -144,7 +144,7 @@ def benchmark_rank(stage, config, steps):
 def write_run(folder, stage, config, ranks=2, steps=1):
     """Writes a bf16 ZeRO run of the Llama that a `transformers.LlamaConfig` describes.
 
-    Adam's moments are twice the size of the masters. With `steps=0` the run may lack them.
+    Adam's moments are twice the size of the masters. With `steps=0` the run has none.
     """
     Path(folder).mkdir(parents=True, exist_ok=True)
     launch(benchmark_rank, folder, stage, config.to_dict(), steps, ranks=ranks, timeout=3600)
