@@ -15,7 +15,7 @@ void BindViews(nb::module_& module) {
       .def("split", &View::Split, "sizes"_a, "dim"_a)
       .def("unstack", &View::Unstack, "dim"_a)
       .def("transpose", &View::Transpose, "a"_a, "b"_a)
-      .def("reshape", &View::Reshape, "shape"_a)
+      .def("reshape", &View::Reshape, "shape"_a, Released())
       .def("info", &View::info);
   module.def("compose",
              [](const std::vector<std::pair<std::string, View>>& views) { return Compose(views); });

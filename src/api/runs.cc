@@ -60,6 +60,10 @@ std::vector<Step> ListSteps(const std::filesystem::path& folder) {
     if (!run.store().is_remote() || (run / StepName(step.number) / ".metadata").IsFile()) break;
     step.is_uncommitted = true;
   }
+  // Some servers go on listing a prefix whose keys are gone.
+  std::erase_if(steps, [&](const Step& step) {
+    return step.is_uncommitted && (run / StepName(step.number)).List().empty();
+  });
   return steps;
 }
 

@@ -49,6 +49,9 @@ class Store : public std::enable_shared_from_this<Store> {
   virtual void ReadOneVersion(const std::string& folder,
                               const std::function<void(const Store&)>& read) const = 0;
 
+  // Whether a writer of ours is replacing the folder's files one by one, or has failed to.
+  virtual bool IsHalfWritten(const std::string& /*folder*/) const { return false; }
+
   // Completes or undoes what killed runs left at `key`. Call it before looking at what is there.
   virtual void Recover(const std::string& /*key*/, Output::Kind /*kind*/) const {}
   // Creates missing parent folders.

@@ -55,7 +55,13 @@ class CheckpointManager:
                 f"{_core.shown_path(text)}: a run's URL must be a string that starts with s3:// "
                 "or gs://"
             )
-        parent, name = os.path.split(text.rstrip("/") or "/")
+        text = text.rstrip("/") or "/"
+        # Some servers tidy such keys, and then list no step under them.
+        if is_like_url and {"", ".", ".."} & set(text.split("/")[2:]):
+            raise InvalidArgumentError(
+                f"{_core.shown_path(text)}: a run's URL cannot have '//', '.' or '..' in its key"
+            )
+        parent, name = os.path.split(text)
         self._folder = text if is_url(text) else os.path.join(os.path.realpath(parent), name)
         self._keep = keep
         self._group = group

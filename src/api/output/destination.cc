@@ -46,7 +46,7 @@ void Destination::CheckReplaceable() const {
     std::vector<std::string> entries = path_.List();
     std::erase(entries, "lost+found");
     if (entries.empty() || replace_ == Replace::kDcpFiles) return;
-    if (!HoldsCheckpoint(path_) &&
+    if (!HoldsCheckpoint(path_) && !path_.store().IsHalfWritten(path_.key()) &&
         (replace_ != Replace::kModel || std::ranges::count(entries, "config.json") == 0)) {
       Fail(
           ErrorKind::kExists, path_.key(),

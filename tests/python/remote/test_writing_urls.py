@@ -5,6 +5,8 @@ import os
 import pathlib
 import signal
 import subprocess
+import threading
+import time
 
 import pytest
 import torch
@@ -13,7 +15,7 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.tensor import Shard, distribute_tensor
 
 import tensorhaul
-from support import ROOT, assert_same_tensors, cli, random_bits
+from support import ROOT, assert_same_tensors, cli, random_bits, write_folder
 from support.mock_server import Answer, Stored, free_port, refusal
 
 SAMPLE = ROOT / "samples/tiny-fp8"
@@ -228,7 +230,9 @@ def test_of_two_writers_one_wins(server, tmp_path, name):
     first = iter([True])
 
     def overtake(request, usual):
-        if "if-none-match" in request.headers and next(first, False):
+        if (".tensorhaul-lock-" in request.path or "if-none-match" in request.headers) and next(
+            first, False
+        ):
             save(state_of(2), url)
             theirs.update(server.objects)
         return usual()
@@ -249,33 +253,95 @@ def test_a_writer_that_is_overtaken_at_any_request_leaves_no_mixture(server, tmp
         tensorhaul.save(state_of(version, 2), tmp_path / f"{version}.pt")
 
     def write(version):
-        try:
-            options = {"to": FORMATS[name], "max_shard_size": 9000, "force": True}
-            tensorhaul.convert(tmp_path / f"{version}.pt", url, **options)
-        except (tensorhaul.ExistsError, tensorhaul.StorageError):
-            return set()
-        return {version}
+        # The second writer takes the lock from the first after a second.
+        patience = {"TENSORHAUL_TIMEOUT": "1" if version == 3 else "600"}
+        options = "--to", FORMATS[name] or "safetensors", "--max-shard-size", "9000", "--force"
+        command = "tensorhaul", "convert", tmp_path / f"{version}.pt", url, *options
+        result = subprocess.run(command, env=os.environ | patience, capture_output=True)
+        assert result.returncode in (0, 2)
+        return set() if result.returncode else {version}
 
     write(1)
-    old = dict(server.objects)
+    old, held = dict(server.objects), threading.Lock()
     server.log.clear()
     write(2)
     for number in range(len(server.log)):
         server.objects, counter, succeeded = dict(old), itertools.count(), set()
 
         def overtake(request, usual, number=number, counter=counter, succeeded=succeeded):
-            if next(counter) == number:
+            if next(counter) != number:
+                return usual()
+            with held:
                 succeeded.update(write(3))
-            return usual()
+                return usual()
 
         server.intercept = overtake
         succeeded.update(write(2))
+        with held:
+            pass
         server.intercept = lambda request, usual: usual()
         # A mixture fails within this.
         version = version_at(url)
         assert version in (2, 3, None)
         assert version is not None or succeeded != {2, 3}
         assert version in succeeded or (cloud, name) != ("s3", "step")
+
+
+@pytest.mark.parametrize(("cloud", "name"), [("s3", "folder"), ("gs", "folder"), ("gs", "step")])
+def test_a_writer_waits_for_a_slow_one(server, cloud, name):
+    url = f"{cloud}://bucket/{name}"
+
+    def write(version):
+        tensorhaul.save(state_of(version, 2), url, FORMATS[name], max_shard_size=9000)
+
+    write(1)
+    second = threading.Thread(target=write, args=(3,))
+
+    def dawdle(request, usual):
+        if request.path.endswith((".json", ".metadata")) and request.method == "PUT":
+            server.intercept = lambda request, usual: usual()
+            second.start()
+            time.sleep(0.5)
+        return usual()
+
+    server.intercept = dawdle
+    write(2)
+    second.join()
+    assert version_at(url) == 3
+    assert not [key for key in server.objects if ".tensorhaul-" in key]
+
+
+def test_a_dcp_folder_with_the_same_side_files_is_replaced_in_one_step(server, tmp_path):
+    url, moments = "s3://bucket/step", []
+    for version in 1, 2:
+        source = write_folder(tmp_path / str(version), state_of(version, 2), config={"a": 1})
+        moments.clear()
+        server.intercept = lambda request, usual: [usual(), moments.append(dict(server.objects))][0]
+        tensorhaul.convert(source, url, to="dcp", force=True)
+    server.intercept, seen = lambda request, usual: usual(), []
+    for server.objects in moments:
+        seen.append(version_at(url))
+    assert [version for version, _ in itertools.groupby(seen)] == [1, 2]
+
+
+def test_a_writer_that_may_not_delete_leaves_the_folder_as_it_was(server):
+    save(state_of(1, 2), "s3://bucket/folder")
+    old = dict(server.objects)
+    server.intercept = lambda r, usual: (
+        refusal(403, "AccessDenied") if r.method == "DELETE" else usual()
+    )
+    with pytest.raises(tensorhaul.StorageError, match="right to delete"):
+        save(state_of(2, 2), "s3://bucket/folder")
+    assert server.objects == old
+
+
+def test_what_a_killed_writer_left_can_be_replaced(server, monkeypatch):
+    monkeypatch.setenv("TENSORHAUL_TIMEOUT", "1")
+    for name in ".tensorhaul-lock-0123", ".tensorhaul-replacing", "config.json":
+        server.objects[f"m/{name}"] = Stored(b"{}")
+    tensorhaul.convert(SAMPLE, "s3://bucket/m", force=True)
+    cli("diff", SAMPLE, "s3://bucket/m")
+    assert not [key for key in server.objects if ".tensorhaul-" in key]
 
 
 def test_ctrl_c_does_not_stop_a_replacement_halfway(server):
@@ -304,6 +370,10 @@ def test_a_last_slash_changes_nothing(server):
         tensorhaul.save(state_of(2, 2), "s3://bucket/k/", "dcp")
     with pytest.raises(tensorhaul.StorageError, match="Not a directory"):
         tensorhaul.CheckpointManager("s3://bucket/k").restore({})
+    tensorhaul.CheckpointManager("s3://bucket/run//").save(1, {"a": 1}).result()
+    assert tensorhaul.CheckpointManager("s3://bucket/run//").restore({"a": 0}) == 1
+    with pytest.raises(tensorhaul.InvalidArgumentError, match="cannot have '//'"):
+        tensorhaul.CheckpointManager("s3://bucket/runs//7")
     with pytest.raises(tensorhaul.UnsupportedError, match="must be a string"):
         tensorhaul.CheckpointManager(pathlib.Path("s3://bucket/run"))
 

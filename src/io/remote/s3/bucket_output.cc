@@ -37,12 +37,7 @@ class BucketOutput final : public Output {
         notes_(
             fmt::format("{}{}{}/", prefix_.substr(0, prefix_.rfind('/') + 1), kWorkPrefix, name)),
         owner_{bucket_, sender_, name, [this](int64_t size) { return Holds(size); },
-               [this](const Upload& upload) { Announce(upload); }} {
-    if (!is_owner || kind != Kind::kFolder) return;
-    const auto listing = store_->ListingAt(prefix_);
-    const auto mark = listing->files.find(std::string(kReplacingMark));
-    if (mark != listing->files.end()) old_mark_ = mark->second.etag;
-  }
+               [this](const Upload& upload) { Announce(upload); }} {}
   BucketOutput(const BucketOutput&) = delete;
   BucketOutput& operator=(const BucketOutput&) = delete;
   ~BucketOutput() override {
@@ -102,7 +97,7 @@ class BucketOutput final : public Output {
       if (rules.poll) rules.poll();
     });
     Publication publication(*store_, key_, owner_.output, uploads_);
-    kind_ == Kind::kFile ? publication.OfFile(rules) : publication.OfFolder(rules, old_mark_);
+    kind_ == Kind::kFile ? publication.OfFile(rules) : publication.OfFolder(rules);
     store_->Forget();
   }
 
@@ -179,7 +174,6 @@ class BucketOutput final : public Output {
   pid_t process_ = getpid();
   std::string prefix_;  // Of the paths of its files.
   std::string notes_;   // The prefix under which processes write to the owner.
-  std::string old_mark_;
   int64_t held_bytes_ = 0;
   mutable bool is_shared_ = false;  // Only the owner's is ever set.
   mutable bool has_taken_over_ = false;

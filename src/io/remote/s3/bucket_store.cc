@@ -128,12 +128,14 @@ SourcePtr BucketStore::Open(const std::string& key) const {
   return found.source;
 }
 
+bool BucketStore::IsHalfWritten(const std::string& folder) const {
+  return Examine(folder) == EntryKind::kFolder &&
+         ListingAt(PrefixOf(folder))->files.contains(std::string(kReplacingMark));
+}
+
 void BucketStore::ReadOneVersion(const std::string& folder,
                                  const std::function<void(const Store&)>& read) const {
-  if (Examine(folder) == EntryKind::kFolder &&
-      ListingAt(PrefixOf(folder))->files.contains(std::string(kReplacingMark))) {
-    FailMarked(folder);
-  }
+  if (IsHalfWritten(folder)) FailMarked(folder);
   read(*this);
 }
 

@@ -19,6 +19,7 @@ class BucketStore final : public RemoteStore {
   EntryKind Examine(const std::string& key) const override;
   std::vector<std::string> List(const std::string& key) const override;
   SourcePtr Open(const std::string& key) const override;
+  bool IsHalfWritten(const std::string& folder) const override;
   void ReadOneVersion(const std::string& folder,
                       const std::function<void(const Store&)>& read) const override;
   void Recover(const std::string& /*key*/, Output::Kind /*kind*/) const override {}

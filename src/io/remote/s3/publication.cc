@@ -20,16 +20,42 @@ void CleanUpBriefly(const std::function<void()>& clean_up) {
   }
 }
 
-// A write whose answer was lost is refused when it is repeated, since it has succeeded. libcurl
-// may repeat it unasked.
-bool Publication::IsOurs(const std::string& path) const {
-  const HttpResponse answer = Perform(bucket_.CallFor({"HEAD", path}));
-  if (answer.status >= 500) throw bucket_.Explain(bucket_.root() + path, "read it", answer);
-  return answer.header(kOutputHeader) == output_;
+std::vector<std::string> Publication::OursAmong(const std::vector<std::string>& paths) const {
+  std::vector<Call> calls;
+  calls.reserve(paths.size());
+  for (const std::string& path : paths) calls.push_back(bucket_.CallFor({"HEAD", path}));
+  Perform(calls);
+  std::vector<std::string> ours;
+  for (size_t i = 0; i < calls.size(); ++i) {
+    const HttpResponse& answer = calls[i].response;
+    if (answer.status >= 500) throw bucket_.Explain(calls[i].name, "read it", answer);
+    if (answer.header(kOutputHeader) == output_) ours.push_back(paths[i]);
+  }
+  return ours;
 }
 
-bool Publication::Overwrites(std::span<const Step> steps) {
-  return std::ranges::any_of(steps, [](const Step& step) { return step.replaces.has_value(); });
+std::vector<std::string> Publication::AllPaths() const {
+  std::vector<std::string> paths;
+  for (const auto* steps : {&added_, &replacing_, &last_}) {
+    for (const Step& step : *steps) paths.push_back(step.upload->path);
+  }
+  return paths;
+}
+
+bool Publication::ChangesNothing(const Upload& upload) const {
+  const std::string key = bucket_.root() + upload.path;
+  if (!upload.id.empty() || store_.Examine(key) != EntryKind::kFile) return false;
+  const SourcePtr old = store_.Open(key);
+  return old->size() == std::ssize(upload.held) && old->ReadAll(old->size()) == upload.held;
+}
+
+std::string Publication::MarkPath() const {
+  return store_.PrefixOf(key_) + std::string(kReplacingMark);
+}
+
+void Publication::Mark() {
+  marks_ = true;
+  bucket_.Send(RequestToPut(bucket_, MarkPath(), AsBytes(output_)), "write it");
 }
 
 void Publication::FailOvertaken() const {
@@ -45,19 +71,21 @@ std::optional<std::string> Publication::SeenAt(const std::string& path) const {
 }
 
 void Publication::CheckStillAsSeen(std::span<const Step> steps) const {
-  store_.Forget();
   for (const auto& [upload, replaces] : steps) {
     if (SeenAt(upload->path) != replaces) FailOvertaken();
   }
 }
 
-// A writer that has begun since takes the mark for that of one that was killed.
-void Publication::CheckMarkIsOurs() const {
-  if (mark_ && !IsOurs(mark_->path)) FailOvertaken();
+void Publication::CheckLockIsHeld() const {
+  if (lock_.is_taken() && !lock_.IsStillHeld()) FailOvertaken();
 }
 
 void Publication::Complete(std::span<const Step> steps, bool is_conditional) {
-  if (is_conditional && !bucket_.takes_conditions()) CheckStillAsSeen(steps);
+  if (steps.empty()) return;
+  if (is_conditional && !bucket_.takes_conditions()) {
+    store_.Forget();
+    CheckStillAsSeen(steps);
+  }
   std::deque<std::string> bodies;
   std::vector<Call> calls;
   for (const auto& [upload, replaces] : steps) {
@@ -75,6 +103,8 @@ void Publication::Complete(std::span<const Step> steps, bool is_conditional) {
     Upload& upload = *steps[i].upload;
     const HttpResponse& answer = calls[i].response;
     const bool succeeded = upload.id.empty() ? answer.ok() : Bucket::Succeeded(answer);
+    // A write whose answer was lost is refused when it is repeated, since it has succeeded. libcurl
+    // may repeat it unasked.
     if (succeeded || IsOurs(upload.path)) {
       upload.id.clear();
       if (!steps[i].replaces) created_.push_back(upload.path);
@@ -95,24 +125,33 @@ void Publication::OfFile(const ReplaceRules& rules) {
   Complete(std::array{Step{&uploads_.at(""), std::nullopt}}, !rules.replaces_file);
 }
 
-void Publication::OfFolder(const ReplaceRules& rules, const std::string& old_mark) {
-  store_.Forget();
+void Publication::OfFolder(const ReplaceRules& rules) {
+  lock_.AwaitOthers();
   const EntryNames outdated = rules.check ? rules.check() : EntryNames();
+  const std::optional<std::string> old_mark = SeenAt(MarkPath());
+  was_marked_ = old_mark.has_value();
   for (auto& [name, upload] : uploads_) {
-    (name == rules.last_file ? last_ : first_).push_back({&upload, SeenAt(upload.path)});
-  }
-  try {
-    if (Overwrites(first_) || !rules.last_file_is_all_that_counts || !old_mark.empty()) {
-      mark_ = {.path = store_.PrefixOf(key_) + std::string(kReplacingMark), .held = output_};
-      Complete(
-          std::array{Step{&*mark_, old_mark.empty() ? std::nullopt : std::optional(old_mark)}});
-      CheckStillAsSeen(first_);
+    const Step step{&upload, SeenAt(upload.path)};
+    if (name == rules.last_file) {
+      last_.push_back(step);
+    } else if (!step.replaces) {
+      added_.push_back(step);
+    } else if (!rules.last_file_is_all_that_counts || !ChangesNothing(upload)) {
+      replacing_.push_back(step);
     }
+  }
+  const bool may_mix = !replacing_.empty() || !rules.last_file_is_all_that_counts || was_marked_;
+  try {
     // The rest usually takes a moment, and stopping within it would lose the old output.
     const auto patient_until = std::chrono::steady_clock::now() + std::chrono::seconds(20);
     const ScopedPoll poll([&] {
       if (rules.poll && std::chrono::steady_clock::now() > patient_until) rules.poll();
     });
+    if (may_mix || !bucket_.takes_conditions()) {
+      if (!lock_.Take() || SeenAt(MarkPath()) != old_mark) FailOvertaken();
+      for (const auto* steps : {&added_, &replacing_, &last_}) CheckStillAsSeen(*steps);
+    }
+    if (may_mix) Mark();
     CompleteFolder(rules, outdated);
   } catch (const Error& error) {
     if (!SettleAfterFailure()) throw;
@@ -125,58 +164,61 @@ void Publication::OfFolder(const ReplaceRules& rules, const std::string& old_mar
     SettleAfterFailure();
     throw;
   }
+  CleanUpBriefly([&] { lock_.Release(); });
 }
 
 void Publication::CompleteFolder(const ReplaceRules& rules, const EntryNames& outdated) {
-  const bool overwrites = Overwrites(first_);
-  can_be_undone_ = !overwrites;
+  Complete(added_);
+  CheckLockIsHeld();
+  can_be_undone_ = replacing_.empty();
   // Other readers then find no index, and do not follow the old one to new files.
-  if (overwrites && Overwrites(last_) && rules.last_file.ends_with(".json")) {
+  if (!replacing_.empty() && !last_.empty() && last_[0].replaces &&
+      rules.last_file.ends_with(".json")) {
     bucket_.Remove(std::array{last_[0].upload->path});
     last_[0].replaces.reset();
   }
-  Complete(first_);
-  CheckMarkIsOurs();
+  Complete(replacing_);
   can_be_undone_ = false;
   try {
     Complete(last_);
   } catch (const Error& error) {
     const bool was_refused = error.kind() == ErrorKind::kExists || error.system_error() == EACCES;
-    can_be_undone_ = !overwrites && was_refused;
+    can_be_undone_ = replacing_.empty() && was_refused;
     throw;
   }
-  CheckMarkIsOurs();
-  // Without conditions, another writer may have removed our files as outdated.
-  if (!bucket_.takes_conditions()) {
-    store_.Forget();
-    if (std::ranges::any_of(first_, [&](const Step& s) { return !SeenAt(s.upload->path); }))
-      FailOvertaken();
-  }
+  CheckLockIsHeld();
   std::vector<std::string> stale;
   for (const std::string& name : outdated) {
     if (!uploads_.contains(name)) stale.push_back(store_.PrefixOf(key_) + name);
   }
   bucket_.Remove(stale);
-  if (mark_) bucket_.Remove(std::array{mark_->path});
+  if (marks_) bucket_.Remove(std::array{MarkPath()});
+  if (!lock_.is_taken()) return;
+  // A write of one who has lost the lock may have landed meanwhile. If it lands later, that writer
+  // marks the folder itself.
+  if (const auto paths = AllPaths(); OursAmong(paths) != paths) FailOvertaken();
+  CheckLockIsHeld();
 }
 
 bool Publication::SettleAfterFailure() {
-  const bool made_mark = mark_ && std::erase(created_, mark_->path) > 0;
   const bool undoes = can_be_undone_ && !is_in_doubt_;
-  bool is_marked = mark_ && !undoes;
-  const auto is_ours = [&](const Step& step) { return IsOurs(step.upload->path); };
+  bool is_marked = marks_;
   CleanUpBriefly([&] {
-    const bool holds_mark = mark_ && IsOurs(mark_->path);
-    if (undoes) {
-      // Whoever has taken the mark may have replaced these files, or may count on doing so.
-      if (!mark_ || holds_mark) bucket_.Remove(created_);
-      if (made_mark && holds_mark) bucket_.Remove(std::array{mark_->path});
+    const bool is_alone = !lock_.is_taken() || lock_.IsStillHeld();
+    const std::vector<std::string> paths = AllPaths();
+    if (undoes && is_alone) {
+      bucket_.Remove(OursAmong(created_));
+      if (marks_ && !was_marked_) bucket_.Remove(std::array{MarkPath()});
+      is_marked = marks_ && was_marked_;
+    } else if (lock_.is_taken()) {
+      // Another writer's files may lie among ours, and its mark may be gone.
+      const size_t ours = OursAmong(paths).size();
+      is_marked = is_alone ? marks_ || (ours < paths.size() && IsOurs(paths.back()))
+                           : ours > 0 || (marks_ && !lock_.IsFree());
+      if (is_marked) Mark();
     }
-    if (!mark_ || holds_mark) return;
-    // The other writer may have finished, and taken the mark away, with our files among its own.
-    is_marked = std::ranges::any_of(first_, is_ours) || std::ranges::any_of(last_, is_ours);
-    if (is_marked) Complete(std::array{Step{&*mark_, std::nullopt}});
   });
+  CleanUpBriefly([&] { lock_.Release(); });
   return is_marked;
 }
 
