@@ -53,6 +53,8 @@ int Write(const Arguments& arguments, const Command& command) {
     seconds = bar.seconds();
   }
   PrintWarnings(result.warnings);
+  if (!result.layout.empty())
+    Print(fmt::format("Applied the layout {}\n", Printable(result.layout)));
   Print(fmt::format("Wrote {} tensor{} ({}) to {} in {:.2f} s\n", result.tensors,
                     result.tensors == 1 ? "" : "s", FormatSize(result.bytes),
                     Printable(arguments.destination), seconds));
@@ -79,7 +81,8 @@ int RunShard(const Arguments& arguments) {
 int RunDiff(const Arguments& arguments) {
   const DiffResult result = WithProgress(arguments, [&](const JobOptions& job) {
     return Diff(arguments.source, arguments.destination,
-                {arguments.atol, arguments.rtol, job, arguments.options.source});
+                {arguments.atol, arguments.rtol, job, arguments.options.source,
+                 arguments.options.merge_lora});
   });
   Print(result.Report(StyleOf(arguments)));
   return result.same() ? 0 : kExitFound;

@@ -41,6 +41,12 @@ std::array<int64_t, 2> ParseBlockSize(const std::string& text) {
   return block;
 }
 
+// An unset variable of a script must not pass for no adapter.
+std::string AdapterPath(const std::string& text) {
+  if (text.empty()) throw CLI::ValidationError("--merge-lora", "the path is empty");
+  return text;
+}
+
 void AddSourceOptions(CLI::App& command, SourceOptions& source) {
   command
       .add_option("--weights", source.weights,
@@ -70,6 +76,12 @@ void AddConvertOptions(CLI::App& command, Arguments& arguments) {
       ->type_name("SUBTREE");
   AddParsed(command, "--config-from", "DIR", "Take config.json and the tokenizer from this model",
             [&](const std::string& text) { options.config_from = text; });
+  command
+      .add_option("--layout", options.layout,
+                  "megatron, torchtitan, meta, mistral, a .json table or none (recognised)")
+      ->type_name("LAYOUT");
+  AddParsed(command, "--merge-lora", "DIR", "Merge this PEFT adapter into the weights",
+            [&](const std::string& text) { options.merge_lora = AdapterPath(text); });
   command.add_flag("--dequantize{auto}")
       ->description("Dequantize to DTYPE, else the config's dtype, else bf16")
       ->each([&](const std::string& text) {
@@ -117,6 +129,8 @@ void AddDiffOptions(CLI::App& command, Arguments& arguments) {
   command.add_option("--atol", arguments.atol, "The absolute error to allow (0)")->type_name("X");
   command.add_option("--rtol", arguments.rtol, "The error to allow, relative to B (0)")
       ->type_name("X");
+  AddParsed(command, "--merge-lora", "DIR", "Merge this PEFT adapter into A first",
+            [&](const std::string& text) { arguments.options.merge_lora = AdapterPath(text); });
   command.add_flag("--json", arguments.json, "Print JSON");
   AddJobOptions(command, arguments.options.job);
   AddSourceOptions(command, arguments.options.source);
@@ -198,6 +212,7 @@ int Run(int argc, char** argv) {
           "convert", "Write a checkpoint anew, in bounded memory",
           "  tensorhaul convert Qwen3-8B-FP8 Qwen3-8B-BF16 --dequantize\n"
           "  tensorhaul convert step-1000 hf --select model --dtype bf16 --config-from base\n"
+          "  tensorhaul convert Qwen3-8B merged --merge-lora adapter\n"
           "  tensorhaul convert model model-fp8 --quantize fp8 --keep '*.layers.0.*'\n"
           "  tensorhaul convert run.pt run-dcp --to dcp --rename 'module.*=*'\n"
           "  tensorhaul convert model norms.safetensors --include '*norm.weight' --dtype f32",

@@ -26,6 +26,8 @@ struct OpenOptions {
   bool dequantize = true;
   // For reading the headers of a folder's files.
   JobOptions job{};
+  // The folder of a PEFT LoRA, which is merged into the weights as they are read.
+  std::filesystem::path merge_lora{};
 };
 
 struct TensorInfo {

@@ -72,6 +72,11 @@ struct ConvertOptions {
   JobOptions job{};
   // Divides the output's files among processes, which all make the same call.
   std::optional<Team> team{};
+  // How a framework's tensors become transformers', after `select`: a name such as "megatron", a
+  // table's .json file, or "none". If it is empty and there is `config_from`, it is recognised.
+  std::string layout{};
+  // The folder of a PEFT LoRA, which is merged into the weights before anything else is done.
+  std::filesystem::path merge_lora{};
 };
 
 struct QuantizationError {
@@ -87,6 +92,8 @@ struct WriteResult {
   std::vector<std::string> warnings{};
   // For each weight that `quantize` changed, the worst first.
   std::vector<QuantizationError> quantization_errors{};
+  // The layout that was applied; empty if none.
+  std::string layout{};
 };
 
 // The output appears whole or not at all, and everything that can be checked is checked before it

@@ -19,6 +19,8 @@ struct DiffOptions {
   JobOptions job{};
   // For both checkpoints; `weights` and `variant` pick in each that is a folder.
   SourceOptions source{};
+  // The folder of a PEFT LoRA, which is merged into the first checkpoint.
+  std::filesystem::path merge_lora{};
 };
 
 // A tensor that is not the same in both checkpoints.

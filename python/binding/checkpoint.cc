@@ -24,8 +24,8 @@ void Read(const Checkpoint& checkpoint, const std::vector<Request>& requests, bo
 
 template <auto kOpen>
 Checkpoint Open(const Path& path, const SourceOptions& source, bool dequantize,
-                std::optional<int> threads) {
-  return kOpen(path, {source, dequantize, MakeJob(threads)});
+                std::optional<int> threads, const std::optional<Path>& merge_lora) {
+  return kOpen(path, {source, dequantize, MakeJob(threads), merge_lora.value_or(Path())});
 }
 
 // A placement is (dimension, split factor), with None for what it lacks.
@@ -77,9 +77,10 @@ void BindCheckpoint(nb::module_& module) {
 
   nb::class_<Checkpoint>(module, "Checkpoint")
       .def_static("open", Open<Checkpoint::Open>, "path"_a, "source"_a, "dequantize"_a,
-                  "threads"_a = nb::none(), Released())
+                  "threads"_a = nb::none(), "merge_lora"_a = nb::none(), Released())
       .def_static("open_like_torch_reader", Open<internal::OpenLikeTorchReader>, "path"_a,
-                  "source"_a, "dequantize"_a, "threads"_a = nb::none(), Released())
+                  "source"_a, "dequantize"_a, "threads"_a = nb::none(), "merge_lora"_a = nb::none(),
+                  Released())
       .def("as_stored", &Checkpoint::AsStored, Released())
       .def_prop_ro("path", [](const Checkpoint& self) { return AsStr(self.path()); })
       .def_prop_ro("config_path", &internal::ConfigPathOf)

@@ -20,7 +20,8 @@ using ParameterFields =
 using MadeFields = std::tuple<std::string, View, std::vector<size_t>>;
 
 void InitMatcher(Matcher* self, const Checkpoint& checkpoint, std::vector<ParameterFields> fields,
-                 const std::string& select, const Names& rename) {
+                 const std::string& select, const Names& rename, const std::string& layout,
+                 const std::string& config) {
   const nb::gil_scoped_release released;
   std::vector<internal::Parameter> parameters;
   parameters.reserve(fields.size());
@@ -28,7 +29,7 @@ void InitMatcher(Matcher* self, const Checkpoint& checkpoint, std::vector<Parame
     parameters.push_back({std::move(name), ParseDType(dtype), std::move(shape), tie, is_embedding,
                           std::move(tied_to), separable});
   }
-  new (self) Matcher(checkpoint, std::move(parameters), select, rename);
+  new (self) Matcher(checkpoint, std::move(parameters), {select, rename, layout, config});
 }
 
 void Try(Matcher& matcher, std::vector<std::pair<size_t, std::string>> renamed,
@@ -89,7 +90,8 @@ void BindMatch(nb::module_& module) {
       .def_ro("separated", &Match::separated)
       .def_ro("warnings", &Match::warnings);
   nb::class_<Matcher>(module, "Matcher")
-      .def("__init__", InitMatcher, "checkpoint"_a, "parameters"_a, "select"_a, "rename"_a)
+      .def("__init__", InitMatcher, "checkpoint"_a, "parameters"_a, "select"_a, "rename"_a,
+           "layout"_a, "config"_a)
       .def("settled", &Matcher::settled)
       .def("plain_names", &Matcher::PlainNames)
       .def("families", &Matcher::Families, Released())

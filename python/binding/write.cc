@@ -41,6 +41,7 @@ void BindWrite(nb::module_& module) {
       .def_ro("tensors", &WriteResult::tensors)
       .def_ro("bytes", &WriteResult::bytes)
       .def_ro("warnings", &WriteResult::warnings)
+      .def_ro("layout", &WriteResult::layout)
       .def_prop_ro("quantization_errors", [](const WriteResult& self) {
         std::vector<std::tuple<std::string, double>> errors;
         errors.reserve(self.quantization_errors.size());
@@ -65,6 +66,8 @@ void BindWrite(nb::module_& module) {
       .def_rw("default_keep", &ConvertOptions::default_keep)
       .def_rw("select", &ConvertOptions::select)
       .def_rw("config_from", &ConvertOptions::config_from)
+      .def_rw("layout", &ConvertOptions::layout)
+      .def_rw("merge_lora", &ConvertOptions::merge_lora)
       .def_rw("include", &ConvertOptions::include)
       .def_rw("exclude", &ConvertOptions::exclude)
       .def("set_experts", [](ConvertOptions& self,

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "api/adapters.h"
 #include "api/checkpoint_state.h"
 #include "base/fail.h"
 #include "exec/locate.h"
@@ -67,13 +68,17 @@ const views::LogicalTensor* Checkpoint::State::Find(std::string_view name) const
 Checkpoint::Checkpoint(std::shared_ptr<const State> state) : state_(std::move(state)) {}
 
 Checkpoint Checkpoint::Open(const std::filesystem::path& path, const OpenOptions& options) {
-  return api::CheckpointOf(
-      api::OpenedCheckpoint::Open(io::Locate(path), options.source, options.job),
-      options.dequantize);
+  if (!options.merge_lora.empty() && !options.dequantize) {
+    Fail(ErrorKind::kInvalidArgument, path.string(),
+         "merging an adapter dequantizes, so dequantize cannot be false");
+  }
+  auto source = api::OpenedCheckpoint::Open(io::Locate(path), options.source, options.job);
+  api::MergeAdapter(source, io::Locate(options.merge_lora), options.job);
+  return api::CheckpointOf(std::move(source), options.dequantize);
 }
 
 Checkpoint Checkpoint::AsStored() const {
-  if (state_->is_composed) {
+  if (state_->is_composed || state_->source->is_merged) {
     Fail(ErrorKind::kUnsupported, path().string(),
          "a composed checkpoint has no stored form; compose views of AsStored() instead");
   }

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <mutex>
 
+#include "api/adapters.h"
 #include "api/opened_checkpoint.h"
 #include "api/ties.h"
 #include "base/dtypes.h"
@@ -19,15 +20,17 @@ using views::LogicalTensor;
 using Pair = std::pair<const LogicalTensor*, const LogicalTensor*>;
 
 api::OpenedCheckpoint OpenSide(const io::Location& path, SourceOptions options,
-                               const JobOptions& job) {
+                               const io::Location& adapter, const JobOptions& job) {
   if (!path.IsFolder()) options.weights = options.variant = "";
-  return api::OpenedCheckpoint::Open(path, options, job);
+  api::OpenedCheckpoint source = api::OpenedCheckpoint::Open(path, options, job);
+  api::MergeAdapter(source, adapter, job);
+  return source;
 }
 
 struct Side {
   Side(const std::filesystem::path& path, const DiffOptions& options,
-       std::vector<std::string>& warnings)
-      : source(OpenSide(io::Locate(path), options.source, options.job)),
+       std::vector<std::string>& warnings, const io::Location& adapter = {})
+      : source(OpenSide(io::Locate(path), options.source, adapter, options.job)),
         tensors(source.Understood()) {
     std::ranges::sort(tensors, NaturalLess, &LogicalTensor::name);
     for (const LogicalTensor& tensor : tensors) by_name[tensor.name] = &tensor;
@@ -128,7 +131,7 @@ DiffResult Diff(const std::filesystem::path& a, const std::filesystem::path& b,
          "both are files, but `weights` and `variant` pick among those of a folder");
   }
   DiffResult result;
-  const Side left(a, options, result.warnings);
+  const Side left(a, options, result.warnings, io::Locate(options.merge_lora));
   const Side right(b, options, result.warnings);
   std::vector<Pair> pairs;
   const auto add = [&](const std::string& name, const Pair& pair, std::vector<std::string>& lone) {

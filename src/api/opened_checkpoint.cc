@@ -156,6 +156,8 @@ OpenedCheckpoint OpenedCheckpoint::OfViews(std::vector<LogicalTensor> tensors,
                                            const OpenedCheckpoint& first_source) {
   OpenedCheckpoint source{.options = first_source.options};
   source.catalog.path = first_source.catalog.path;
+  source.catalog.settings = first_source.catalog.settings;
+  source.catalog.settings_path = first_source.catalog.settings_path;
   std::unordered_set<const StoredTensor*> seen;
   for (const LogicalTensor& tensor : tensors) {
     if (tensor.role == Role::kCodes) {

@@ -15,9 +15,10 @@ struct OpenedCheckpoint {
   Catalog catalog{};
   quant::Recognition quantization{};
   SourceOptions options{};
-  // If set, these views stand for the checkpoint, and the catalog lists just what they read.
+  // If set, these views stand for the checkpoint, and the catalog lists what they read.
   std::optional<std::vector<views::LogicalTensor>> composed{};
   bool checks_begun = false;  // As for exec::IntegrityCheck.
+  bool is_merged = false;     // The views are those of a LoRA's merge.
 
   static OpenedCheckpoint Open(const io::Location& path, const SourceOptions& options,
                                const JobOptions& job, bool keep_mxfp4_layout = false,

@@ -14,9 +14,10 @@ using views::LogicalTensor;
 
 // The stored tensor that `tensor` shows unchanged, or null.
 const StoredTensor* PlainStored(const LogicalTensor& tensor) {
-  if (tensor.parts.size() != 1 || tensor.parts[0].leaf.quantized) return nullptr;
+  if (tensor.parts.size() != 1 || !tensor.parts[0].leaf.stored) return nullptr;
   const views::Part& part = tensor.parts[0];
-  const bool same = part.leaf.shape() == tensor.shape && std::ranges::is_sorted(part.leaf_axes);
+  const bool same = part.leaf.shape() == tensor.shape && part.leaf.stored->dtype == tensor.dtype &&
+                    std::ranges::is_sorted(part.leaf_axes);
   return same && !part.leaf.stored->chunks.empty() ? part.leaf.stored.get() : nullptr;
 }
 

@@ -163,6 +163,10 @@ struct Catalog {
   // The model's config.json, or null, and the file that it came from.
   Json config;
   std::string config_path;
+  // The trainer's own record of the model's sizes, or null, and its file: Megatron's arguments, or
+  // params.json. The file is named even if it could not be understood.
+  Json settings;
+  std::string settings_path;
   // What the index's "metadata" holds besides the totals; null if nothing.
   Json index_metadata;
   // The model's folder, where the tokenizer and other side files lie; empty if there is none.

@@ -236,6 +236,15 @@ const std::vector<Value>* EntriesOf(const Value& value) {
   return entries.empty() ? nullptr : &entries;
 }
 
+const Value& EntryOf(const Value& dict, std::string_view key) {
+  static const Value kNone;
+  const std::vector<Value>* const entries = EntriesOf(dict);
+  for (size_t i = 0; entries != nullptr && i + 1 < entries->size(); i += 2) {
+    if ((*entries)[i].kind == Kind::kString && (*entries)[i].text == key) return (*entries)[i + 1];
+  }
+  return kNone;
+}
+
 bool HoldsTensor(const Value& tree) {
   return tree.kind == Kind::kTensor || std::ranges::any_of(tree.items, HoldsTensor) ||
          std::ranges::any_of(tree.attributes, HoldsTensor);

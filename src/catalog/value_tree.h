@@ -33,6 +33,9 @@ void VisitTensors(Value& tree, const std::string& path,
 // The keys and values of a dict, or of an instance of a subclass of dict; else null.
 const std::vector<Value>* EntriesOf(const Value& value);
 
+// What a dict has under a key that is a string; None if nothing, or if it is no dict.
+const Value& EntryOf(const Value& dict, std::string_view key);
+
 bool HoldsTensor(const Value& tree);
 
 // Hands out each name once. Keys may hold dots, so two paths can be spelled alike: the second

@@ -3,6 +3,8 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "plan/tile_inputs.h"
+#include "views/low_rank.h"
 
 namespace tensorhaul::exec {
 namespace {
@@ -54,6 +56,10 @@ void IntegrityCheck::Expect(const plan::Plan& plan) {
       has_late_copies_ = true;
       continue;
     }
+    if (copy.sum != nullptr) {
+      ExpectSum(copy);
+      continue;
+    }
     const int64_t elements = ElementCount(copy.shape);
     if (copy.chunk != nullptr) {
       const int64_t width = ElementSize(copy.dtype);
@@ -86,6 +92,17 @@ void IntegrityCheck::Expect(const views::LogicalTensor& whole, Job* job) {
                        Expect(plan);
                        return true;
                      });
+}
+
+void IntegrityCheck::ExpectSum(const plan::Copy& copy) {
+  const views::LowRankSum& sum = *copy.sum;
+  plan::PlanInPieces(sum.base, plan::WeightBox(copy, Box::Whole(copy.shape)), sum.base.dtype,
+                     nullptr, [&](const plan::Plan& plan) {
+                       Expect(plan);
+                       return true;
+                     });
+  if (!sums_.insert(&sum).second) return;
+  for (const views::LogicalTensor* input : sum.adapter()) Expect(*input);
 }
 
 void IntegrityCheck::ExpectLate(const plan::Plan& placed) {

@@ -65,6 +65,7 @@ class IntegrityCheck {
   RecordState* Open(const Chunk& chunk, const std::string& tensor);
   void RequireChunk(const Chunk& chunk, const std::string& tensor);
   void ExpectChunk(const Chunk& chunk, const std::string& tensor, int64_t bytes, int64_t width);
+  void ExpectSum(const plan::Copy& copy);
 
   bool check_records_;
   bool checks_begun_;
@@ -74,6 +75,7 @@ class IntegrityCheck {
   std::unordered_set<const io::Source*> sources_;
   std::unordered_map<const ChecksummedRange*, RecordState> states_;
   std::unordered_map<const quant::Encoding*, int64_t> decoded_elements_;
+  std::unordered_set<const views::LowRankSum*> sums_;
 };
 
 }  // namespace tensorhaul::exec

@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <functional>
 #include <thread>
+#include <tuple>
 #include <vector>
 
 #include "base/memory.h"
@@ -13,6 +14,16 @@
 
 namespace tensorhaul::exec {
 
+// For the tiles of computed matrices.
+struct SumBuffers {
+  Scratch rounded_base;
+  Scratch sums;
+  Scratch left;
+  Scratch right;
+  // The matrix, first column and width of what `right` holds. The next tile mostly has the same.
+  std::tuple<const void*, int64_t, int64_t> right_holds{};
+};
+
 // One thread's working memory. Each buffer has one user, so that the stages can nest.
 struct TileBuffers {
   Scratch fetched;  // Bytes as they lie in a file.
@@ -20,6 +31,7 @@ struct TileBuffers {
   Scratch scales;  // With the zero points, and all else that goes with them.
   Scratch group_index;
   decode::Workspace workspace;
+  SumBuffers sum;
   Scratch slab;  // For the caller of a read; at most Job::slab_budget() bytes.
 };
 

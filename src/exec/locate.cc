@@ -48,6 +48,7 @@ void ReadHeaders(int64_t count, const std::function<void(int64_t)>& read, const 
                  bool are_remote) {
   // Each file then earns a thread.
   constexpr int64_t kFileCost = kHugePage;
+  if (count == 0) return;
   std::vector<std::exception_ptr> failures(count);
   std::atomic<int64_t> first_failed = count;
   const auto read_one = [&](int64_t i) {

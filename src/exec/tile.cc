@@ -3,6 +3,7 @@
 #include "decode/copy_tile.h"
 #include "decode/dequantize_tile.h"
 #include "decode/scale_tile.h"
+#include "exec/sum_tile.h"
 
 namespace tensorhaul::exec {
 namespace {
@@ -159,7 +160,11 @@ void RunQuantizedTile(const plan::Copy& copy, const Box& tile, const TileContext
 }  // namespace
 
 void RunTile(const plan::Copy& copy, const Box& tile, const TileContext& context) {
-  (copy.quantized != nullptr ? RunQuantizedTile : RunStoredTile)(copy, tile, context);
+  if (copy.sum != nullptr) {
+    RunSumTile(copy, tile, DestinationOf(copy, tile), context);
+  } else {
+    (copy.quantized != nullptr ? RunQuantizedTile : RunStoredTile)(copy, tile, context);
+  }
 }
 
 const std::byte* FindWhole(const plan::Plan& plan, const TileContext& context) {

@@ -7,12 +7,15 @@
 #include "catalog/value_tree.h"
 #include "formats/dcp/hf_distributed.h"
 #include "formats/dcp/reader.h"
+#include "formats/deepspeed/reader.h"
 #include "formats/hf_folder/names.h"
 #include "formats/hf_folder/reader.h"
 #include "formats/hf_folder/runs.h"
+#include "formats/model_parallel/reader.h"
 #include "formats/safetensors/header.h"
 #include "formats/safetensors_per_rank/shard_metadata.h"
 #include "formats/torch/reader.h"
+#include "formats/torch_per_rank/numbered.h"
 #include "formats/torch_per_rank/reader.h"
 #include "formats/unrecognised.h"
 #include "io/store.h"
@@ -64,6 +67,14 @@ constexpr auto kFolderFormats = std::to_array<FolderFormat>({
     {dcp::IsPieceFileName, dcp::OpenPieces},
 });
 
+// A layout that only the contents of its files reveal. Each gives nothing for another folder.
+using FolderReader = std::optional<Catalog> (*)(const io::Location& folder,
+                                                const std::vector<std::string>& entries,
+                                                const HeaderLoop& loop);
+
+constexpr auto kReadersByContent = std::to_array<FolderReader>(
+    {deepspeed::OpenFolder, model_parallel::OpenFolder, torch_per_rank::OpenNumberedFolder});
+
 bool IsModelFileName(const std::string& name) {
   const auto weights = hf_folder::ParseWeightsName(name);
   return weights && weights->is_standard();
@@ -100,6 +111,10 @@ Catalog ReadFolder(const io::Location& folder, const SourceOptions& options, con
     for (const FolderFormat& format : kFolderFormats) {
       if (std::ranges::any_of(entries, format.marks))
         return WithConfig(format.read(folder), folder);
+    }
+    for (const FolderReader read : kReadersByContent) {
+      if (auto catalog = read(folder, entries, loop))
+        return WithConfig(std::move(*catalog), folder);
     }
     // Only once, since links may lead in a circle.
     if (const auto inner =
@@ -142,11 +157,12 @@ Catalog ReadPath(const io::Location& path, SourceOptions options, const HeaderLo
          "this is one file of a DCP checkpoint; pass its folder");
   }
   Catalog catalog = ReadFile(file);
-  const auto is_part = [](const StoredPtr& t) { return t->unreadable == torch::kOneRanksPart; };
-  if (const auto member = torch_per_rank::FileName::Parse(name);
-      member && std::ranges::any_of(catalog.tensors, is_part)) {
-    catalog = torch_per_rank::OpenSet(folder, *member);
-    return member->stem == "model" ? WithConfig(std::move(catalog), folder) : catalog;
+  if (torch_per_rank::HoldsParts(catalog)) {
+    if (const auto member = torch_per_rank::FileName::Parse(name)) {
+      catalog = torch_per_rank::OpenSet(folder, *member);
+      return member->stem == "model" ? WithConfig(std::move(catalog), folder) : catalog;
+    }
+    if (auto set = torch_per_rank::OpenNumberedSet(path)) return std::move(*set);
   }
   hf_folder::AdoptFolder(path, catalog);
   return catalog;

@@ -55,6 +55,14 @@ struct Squares {
   double errors = 0;
 };
 
+// (left right) * scale, for row-major factors that share a dimension of size `rank`.
+struct Product {
+  const float* left;
+  const float* right;
+  int64_t rank;
+  float scale;
+};
+
 // Rows of bytes, `stride` bytes apart.
 template <typename Byte>
 struct BasicRows {
@@ -113,6 +121,9 @@ struct Kernels {
   uint32_t (*largest_magnitude)(const float* values, int64_t count);
   // Multiplies, clamps and rounds finite values. The sums are of the clamped products.
   Squares (*quantize_e4m3)(const float* values, int64_t count, float multiplier, std::byte* codes);
+
+  // Adds to a row-major matrix. The terms are summed in order from zero, with `scale`'s one NaN.
+  void (*add_product)(float* values, int64_t rows, int64_t columns, const Product& product);
 };
 
 const Kernels& ScalarKernels();

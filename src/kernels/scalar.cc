@@ -217,13 +217,25 @@ Squares QuantizeE4m3(const float* values, int64_t count, float multiplier, std::
   return sums;
 }
 
+void AddProduct(float* values, int64_t rows, int64_t columns, const Product& product) {
+  const auto [left, right, rank, scale] = product;
+  for (int64_t i = 0; i < rows * columns; ++i) {
+    float sum = 0;
+    for (int64_t k = 0; k < rank; ++k) {
+      sum += left[(i / columns * rank) + k] * right[(k * columns) + (i % columns)];
+    }
+    const float value = values[i] + (sum * scale);
+    values[i] = std::isnan(value) ? std::bit_cast<float>(kF32Nan) : value;
+  }
+}
+
 }  // namespace
 
 const Kernels& ScalarKernels() {
-  static constexpr Kernels kScalar{"scalar",     Widen,         Narrow,           Scale,
-                                   ExpandE4m3,   LookupNibbles, ExpandE2m1,       Transpose,
-                                   CopyRows,     [] {},         Dequantize,       UnpackRow,
-                                   UnpackAcross, SplitPlanes,   LargestMagnitude, QuantizeE4m3};
+  static constexpr Kernels kScalar{
+      "scalar",     Widen,       Narrow,           Scale,        ExpandE4m3, LookupNibbles,
+      ExpandE2m1,   Transpose,   CopyRows,         [] {},        Dequantize, UnpackRow,
+      UnpackAcross, SplitPlanes, LargestMagnitude, QuantizeE4m3, AddProduct};
   return kScalar;
 }
 

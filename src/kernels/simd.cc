@@ -54,6 +54,7 @@ HWY_INLINE void StreamBytes(hn::Vec<D> v, D /*d*/, std::byte* to) {
 // These use the vector types of the one above.
 #include "kernels/fields-inl.h"
 #include "kernels/moves-inl.h"
+#include "kernels/products-inl.h"
 #include "kernels/tables-inl.h"
 
 void Fence() { hwy::FlushStream(); }
@@ -74,7 +75,8 @@ const Kernels* TargetKernels() {
                                UnpackAcross,
                                SplitPlanes,
                                LargestMagnitude,
-                               QuantizeE4m3};
+                               QuantizeE4m3,
+                               AddProduct};
   return &kernels;
 }
 

@@ -188,6 +188,35 @@ void CheckProjections(const Export& tensors, const Json& config, Findings& findi
   }
 }
 
+// A run that saved only what it trained has all layers, but not all of each.
+void CheckPartsOfLayers(const Export& tensors, const Json& config, Findings& findings) {
+  constexpr auto kPlainTypes =
+      std::to_array<std::string_view>({"llama", "mistral", "qwen2", "qwen3"});
+  constexpr auto kParts = std::to_array<std::string_view>(
+      {"self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj", "self_attn.o_proj",
+       "mlp.gate_proj", "mlp.up_proj", "mlp.down_proj", "input_layernorm",
+       "post_attention_layernorm"});
+  if (!IsNamedLikeLlama(config) || std::ranges::count(kPlainTypes, ModelType(config)) == 0) return;
+  std::set<std::string_view> names;
+  std::set<std::string_view> layers;
+  for (const Listing* listing : {&tensors.written, &tensors.dropped}) {
+    for (const ListedTensor& tensor : *listing) {
+      names.insert(tensor.name);
+      const auto layer = FirstNumber(tensor.name);
+      if (layer && (layer->list == "model.layers" || layer->list == "layers"))
+        layers.insert(layer->module);
+    }
+  }
+  std::vector<std::string> missing;
+  for (const std::string_view layer : layers) {
+    for (const std::string_view part : kParts) {
+      if (std::string name = fmt::format("{}.{}.weight", layer, part); !names.contains(name))
+        missing.push_back(std::move(name));
+    }
+  }
+  if (!missing.empty()) findings.push_back("it lacks " + QuotedList(missing, 4));
+}
+
 // The key under which a training script saved the state dict, if the names still start with it.
 std::string_view LeftoverKey(const Listing& tensors, const Json& config) {
   for (const ListedTensor& tensor : tensors) {
@@ -235,6 +264,7 @@ Findings CompareWithConfig(const Export& tensors, const Json& config) {
   if (std::ranges::count(kOtherDepth, type) == 0) CheckLayers(tensors, config, findings);
   if (std::ranges::count(kOtherEmbedding, type) == 0) CheckVocabulary(tensors, config, findings);
   if (findings.empty()) CheckProjections(tensors, config, findings);
+  if (findings.empty()) CheckPartsOfLayers(tensors, config, findings);
   return findings;
 }
 

@@ -52,7 +52,7 @@ Findings FindPlaceholders(const Listing& tensors) {
   if (names.empty()) return {};
   return {
       fmt::format("these weights are empty, as DeepSpeed's ZeRO-3 leaves those that were not "
-                  "gathered; its zero_to_fp32.py rebuilds them from the run: {}",
+                  "gathered; the folder of the run's step has their values: {}",
                   QuotedList(names, 4))};
 }
 
@@ -71,7 +71,7 @@ Findings CheckExport(Export tensors, const Json& config, const Listing& referenc
       !names.empty() && !HasOwnAdapters(tensors.written, config, reference)) {
     findings.push_back(
         fmt::format("it holds a PEFT adapter that is not merged, so what was trained does not load "
-                    "with the model; call merge_and_unload() before saving: {}",
+                    "with the model; add --merge-lora (merge_lora= in Python): {}",
                     QuotedList(names, 4)));
     std::erase_if(tensors.written, IsAdapter);
   }

@@ -42,10 +42,16 @@ void AddQuantizedRanges(io::RangeList& ranges, const Copy& copy, const Box& box)
   }
 }
 
+void AddSumRanges(io::RangeList& ranges, const Copy& copy, const Box& box) {
+  for (const auto& [input, part] : InputsOf(*copy.sum, WeightBox(copy, box))) {
+    AddRanges(ranges, *input, part);
+  }
+}
+
 // Whether neighbouring tiles along a dimension can be listed as one box.
 bool CanJoin(const Copy& copy, size_t d) {
   const size_t after = copy.shape.size() - 1 - d;
-  return copy.quantized == nullptr || after == 0 || copy.strides[d] <= (after == 1 ? kNearRows : 1);
+  return copy.chunk != nullptr || after == 0 || copy.strides[d] <= (after == 1 ? kNearRows : 1);
 }
 
 }  // namespace
@@ -67,7 +73,11 @@ void AddRanges(io::RangeList& ranges, const Copy& copy, const Interval& tiles) {
       joined *= count;
       if (count < along) break;
     }
-    (copy.quantized != nullptr ? AddQuantizedRanges : AddStoredRanges)(ranges, copy, box);
+    if (copy.sum != nullptr) {
+      AddSumRanges(ranges, copy, box);
+    } else {
+      (copy.quantized != nullptr ? AddQuantizedRanges : AddStoredRanges)(ranges, copy, box);
+    }
     first += joined;
   }
 }

@@ -5,6 +5,7 @@
 
 #include "base/fail.h"
 #include "plan/tiling.h"
+#include "views/low_rank.h"
 
 namespace tensorhaul::plan {
 namespace {
@@ -154,6 +155,18 @@ void AddLeaf(Plan& plan, const views::Leaf& leaf, const Wanted& wanted) {
       TileQuantized(copy);
       plan.push_back(std::move(copy));
     });
+  } else if (leaf.sum && wanted.unlocated != nullptr) {
+    std::vector<const views::LogicalTensor*> inputs = leaf.sum->adapter();
+    inputs.push_back(&leaf.sum->base);
+    for (const views::LogicalTensor* input : inputs) {
+      AddUnlocated(*wanted.unlocated, *input, SelectAll(input->shape));
+    }
+  } else if (leaf.sum) {
+    ForEachCopy(wanted.runs, wanted, [&](Copy copy) {
+      copy.sum = leaf.sum.get();
+      TileSum(copy);
+      plan.push_back(std::move(copy));
+    });
   } else if (leaf.chunk_index) {
     for (const size_t i : leaf.chunk_index->Meeting(Bounds(wanted.runs))) {
       AddChunk(plan, leaf.stored->chunks[i], leaf.stored->dtype, wanted);
@@ -260,7 +273,9 @@ std::byte nowhere{};
 
 std::pair<const io::Source*, int64_t> Position(const Copy& copy) {
   if (copy.chunk != nullptr) return {copy.chunk->source.get(), copy.offset};
-  const Chunk& first = copy.quantized->codes.tensor->chunks.front();
+  const StoredTensor& main =
+      copy.sum != nullptr ? *copy.sum->base.stored.front() : *copy.quantized->codes.tensor;
+  const Chunk& first = main.chunks.front();
   return {first.source.get(), first.offset};
 }
 
@@ -329,6 +344,13 @@ Copy Placed(Copy late) {
   }
   TileStored(copy);
   return copy;
+}
+
+std::array<std::pair<const views::LogicalTensor*, Box>, 3> InputsOf(const views::LowRankSum& sum,
+                                                                    const Box& box) {
+  return {{{&sum.base, box},
+           {&sum.left, {{box.origin[0], 0}, {box.shape[0], sum.rank()}}},
+           {&sum.right, {{0, box.origin[1]}, {sum.rank(), box.shape[1]}}}}};
 }
 
 Plan PlanStoredBox(const StoredTensor& tensor, const Box& box, DType dtype, void* out) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <functional>
@@ -10,7 +11,7 @@
 
 namespace tensorhaul::plan {
 
-// An evenly strided piece of one chunk or quantized weight, and where it goes. It has rank 1 or
+// An evenly strided piece of one leaf, and where it goes. It has rank 1 or
 // more, and points into the tensor that it was planned from. Its tiles are counted, not listed, so
 // a plan's size does not depend on the tensors' sizes.
 struct Copy {
@@ -21,12 +22,13 @@ struct Copy {
   const Chunk* chunk = nullptr;
   DType dtype = DType::kU8;
   int64_t offset = 0;  // In bytes, from the start of the chunk's source.
-  Dims strides{};      // In elements. For a quantized weight: steps along its dimensions.
+  Dims strides{};      // In elements. For other leaves: steps along their dimensions.
   // A tile's dimensions from this one on are fetched by one read, small gaps included.
   size_t read_axis = 0;
 
-  // For a quantized weight: dimensions are those of its encoding.
+  // For a quantized weight or a computed matrix: dimensions are its own.
   const quant::Encoding* quantized = nullptr;
+  const views::LowRankSum* sum = nullptr;
   Dims origin{};
 
   std::byte* destination = nullptr;
@@ -64,6 +66,10 @@ void AddUnlocatedOfRead(std::vector<const Chunk*>& chunks, const views::LogicalT
 
 // A late copy as an ordinary one. Its chunk must have been located.
 Copy Placed(Copy late);
+
+// What a box of a computed matrix reads of its base and its two factors.
+std::array<std::pair<const views::LogicalTensor*, Box>, 3> InputsOf(const views::LowRankSum& sum,
+                                                                    const Box& box);
 
 // The copies that copy a box of a stored tensor into row-major memory.
 Plan PlanStoredBox(const StoredTensor& tensor, const Box& box, DType dtype, void* out);

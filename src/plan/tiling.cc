@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <numeric>
 
+#include "views/low_rank.h"
+
 namespace tensorhaul::plan {
 namespace {
 
@@ -54,12 +56,11 @@ bool IsInFileOrder(const views::Part& part) {
   Dims axes = part.leaf_axes;
   std::erase(axes, views::Part::kNewAxis);
   if (!std::ranges::is_sorted(axes)) return false;
-  return part.leaf.quantized ||
-         std::ranges::all_of(part.leaf.stored->chunks, [&](const auto& chunk) {
-           // A chunk that has not been located is not among those to be read.
-           return (chunk.is_unlocated() || IsRowMajor(chunk.box.shape, chunk.Known().strides)) &&
-                  (axes.size() < 2 || chunk.box.shape.back() == part.leaf.shape().back());
-         });
+  return !part.leaf.stored || std::ranges::all_of(part.leaf.stored->chunks, [&](const auto& chunk) {
+    // A chunk that has not been located is not among those to be read.
+    return (chunk.is_unlocated() || IsRowMajor(chunk.box.shape, chunk.Known().strides)) &&
+           (axes.size() < 2 || chunk.box.shape.back() == part.leaf.shape().back());
+  });
 }
 
 }  // namespace
@@ -129,6 +130,18 @@ void TileQuantized(Copy& copy) {
   if (transposed && !weight.flat) rows = indexed_rows ? std::max(rows / run * run, run) : run;
   if (indexed_columns) rows = std::min(rows, kMostScales / groups);
   copy.tile[last - 1] = std::clamp<int64_t>(rows, 1, copy.shape[last - 1]);
+}
+
+void TileSum(Copy& copy) {
+  // The sums and the right factor are float32, and both stay in the L2 cache.
+  constexpr int64_t kElements = int64_t{128} << 10;
+  constexpr int64_t kLeftElements = int64_t{32} << 10;
+  const int64_t rank = copy.sum->rank();
+  const int64_t widest = kElements / rank;
+  copy.tile = {1, std::clamp<int64_t>(widest / copy.strides[1], 1, copy.shape[1])};
+  const int64_t columns = ((copy.tile[1] - 1) * copy.strides[1]) + 1;
+  const int64_t tallest = std::min(kElements / columns, kLeftElements / rank);
+  copy.tile[0] = std::clamp<int64_t>(tallest / copy.strides[0], 1, copy.shape[0]);
 }
 
 Box GridCell(const Dims& shape, const Dims& cell, int64_t index) {

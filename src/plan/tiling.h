@@ -13,6 +13,9 @@ void TileStored(Copy& copy);
 // Chooses a tile that has size one in all but the last two dimensions.
 void TileQuantized(Copy& copy);
 
+// Chooses a tile of a computed matrix, as wide as its rank allows.
+void TileSum(Copy& copy);
+
 // Cell `index`, in row-major order, of a grid of `cell`-shaped boxes cropped to `shape`.
 Box GridCell(const Dims& shape, const Dims& cell, int64_t index);
 

@@ -6,6 +6,7 @@
 #include "base/dtypes.h"
 #include "base/fail.h"
 #include "base/flat_map.h"
+#include "views/low_rank.h"
 
 namespace tensorhaul::views {
 namespace {
@@ -45,7 +46,7 @@ const StoredTensor* FirstStored(const Leaf& leaf) {
 
 // Forgets the stored tensors that only parts other than the `kept` ones were made from.
 void DropUnusedStored(LogicalTensor& tensor, const std::vector<Part>& kept) {
-  if (tensor.parts.size() < 2 || kept.empty()) return;
+  if (tensor.parts.size() < 2 || kept.empty() || IsComputed(tensor)) return;
   std::unordered_map<const StoredTensor*, bool> used;
   for (const Part& part : tensor.parts) used[FirstStored(part.leaf)] = false;
   for (const Part& part : kept) used[FirstStored(part.leaf)] = true;

@@ -49,7 +49,7 @@ void AddBoxes(const Part& part, const Box& of_leaf, std::vector<Box>& boxes) {
 }
 
 bool HasWholeLeaf(const Part& part) {
-  if (part.leaf.quantized) return true;
+  if (!part.leaf.stored) return true;
   int64_t elements = 0;
   for (const Chunk& chunk : part.leaf.stored->chunks) elements += ElementCount(chunk.box.shape);
   return elements == ElementCount(part.leaf.shape());

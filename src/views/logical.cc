@@ -2,10 +2,16 @@
 
 #include <numeric>
 
-namespace tensorhaul::views {
-namespace {
+#include "views/low_rank.h"
 
-LogicalTensor WholeLeaf(std::string name, DType dtype, Leaf leaf) {
+namespace tensorhaul::views {
+
+const Dims& Leaf::shape() const {
+  if (stored) return stored->shape;
+  return quantized ? quantized->shape : sum->base.shape;
+}
+
+LogicalTensor LogicalTensor::Of(std::string name, DType dtype, Leaf leaf) {
   LogicalTensor tensor{.name = std::move(name), .dtype = dtype, .shape = leaf.shape()};
   Dims axes(tensor.shape.size());
   std::iota(axes.begin(), axes.end(), 0);
@@ -16,8 +22,6 @@ LogicalTensor WholeLeaf(std::string name, DType dtype, Leaf leaf) {
       {std::move(spans), std::move(leaf), Dims(tensor.shape.size(), 0), std::move(axes)});
   return tensor;
 }
-
-}  // namespace
 
 void Part::Keep(size_t dim, const Progression& positions) {
   Span& span = spans[dim];
@@ -44,14 +48,14 @@ LogicalTensor LogicalTensor::Of(const StoredPtr& stored) {
     for (const Chunk& chunk : stored->chunks) boxes.push_back(chunk.box);
     leaf.chunk_index = std::make_shared<BoxIndex>(boxes);
   }
-  LogicalTensor tensor = WholeLeaf(stored->name, stored->dtype, std::move(leaf));
+  LogicalTensor tensor = Of(stored->name, stored->dtype, std::move(leaf));
   tensor.stored = {stored};
   return tensor;
 }
 
 LogicalTensor LogicalTensor::Of(std::string name, DType dtype,
                                 std::shared_ptr<const quant::Encoding> quantized) {
-  LogicalTensor tensor = WholeLeaf(std::move(name), dtype, {.quantized = std::move(quantized)});
+  LogicalTensor tensor = Of(std::move(name), dtype, Leaf{.quantized = std::move(quantized)});
   tensor.role = Role::kDequantized;
   return tensor;
 }

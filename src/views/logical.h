@@ -12,14 +12,17 @@
 
 namespace tensorhaul::views {
 
-// Where values come from: a stored tensor, or a quantized weight if `quantized` is set.
+struct LowRankSum;
+
+// Where values come from: one of a stored tensor, a quantized weight and a computed matrix.
 struct Leaf {
   StoredPtr stored{};
   std::shared_ptr<const quant::Encoding> quantized{};
+  std::shared_ptr<const LowRankSum> sum{};
   // Finds the chunks of a tensor that has many; else null.
   std::shared_ptr<const BoxIndex> chunk_index{};
 
-  const Dims& shape() const { return quantized ? quantized->shape : stored->shape; }
+  const Dims& shape() const;
 };
 
 // An evenly spaced grid of a logical tensor's elements, which shows such a grid of a leaf's.
@@ -70,6 +73,8 @@ struct LogicalTensor {
   // A quantized weight's values, in the stored orientation.
   static LogicalTensor Of(std::string name, DType dtype,
                           std::shared_ptr<const quant::Encoding> quantized);
+  // All of a leaf. The caller lists what it is made from.
+  static LogicalTensor Of(std::string name, DType dtype, Leaf leaf);
 
   int64_t size_bytes() const { return ElementCount(shape) * ElementSize(dtype); }
   // What users are shown: differs from `shape` for the bit-packed dtypes.

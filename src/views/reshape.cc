@@ -95,7 +95,7 @@ bool IsDense(const LogicalTensor& tensor) {
   if (tensor.parts.size() != 1 || tensor.stored.size() != 1 || tensor.stored[0]->is_held)
     return false;
   const Part& part = tensor.parts[0];
-  return !part.leaf.quantized && part.leaf.shape() == tensor.shape &&
+  return part.leaf.stored && part.leaf.shape() == tensor.shape &&
          std::ranges::is_sorted(part.leaf_axes) && part.leaf.stored->chunks.size() == 1 &&
          IsRowMajor(tensor.shape, part.leaf.stored->chunks[0].Located().strides);
 }

@@ -88,13 +88,21 @@ struct Match {
   std::vector<std::string> separated{};
 };
 
+// What is done to a checkpoint's names before they are matched. Each means what it does to Convert.
+struct Naming {
+  std::string select{};
+  std::vector<std::string> rename{};
+  // If empty, it is recognised in the checkpoint or among the parameters.
+  std::string layout = "none";
+  // The text of the config of the transformers model that has the parameters; else empty.
+  std::string config{};
+};
+
 // Finds the tensor for each parameter, fusing or splitting experts to fit. It tries the names as
 // they are, then unwrapped, then as translated, and keeps the first that fills the most.
 class Matcher {
  public:
-  // `select` and `rename` apply first, and mean what they do to Convert.
-  Matcher(const Checkpoint& checkpoint, std::vector<Parameter> parameters,
-          const std::string& select, const std::vector<std::string>& rename);
+  Matcher(const Checkpoint& checkpoint, std::vector<Parameter> parameters, const Naming& naming);
   ~Matcher();
   Matcher(const Matcher&) = delete;
   Matcher& operator=(const Matcher&) = delete;

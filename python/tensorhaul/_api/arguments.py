@@ -53,6 +53,11 @@ def dtype_name(dtype: DTypeLike) -> str:
     return _core.dtype_name(str(dtype))
 
 
+def layout_option(layout: Path | None) -> str:
+    """A layout's name or its table's file; empty if it is to be recognised."""
+    return "" if layout is None else os.fsdecode(checked_path(layout, "layout"))
+
+
 def byte_count(size: Size) -> int:
     return _core.parse_size(size) if isinstance(size, str) else int(size)
 

@@ -186,21 +186,30 @@ def core_of(tensors: Mapping[str, LazyTensor]) -> _core.Checkpoint:
 
 
 def open_quietly(
-    path: Path, source: _core.SourceOptions, dequantize: bool, threads: int | None
+    path: Path,
+    source: _core.SourceOptions,
+    dequantize: bool,
+    threads: int | None,
+    merge_lora: Path | None = None,
 ) -> _core.Checkpoint:
     """Leaves the checkpoint's warnings to the caller."""
     if dequantize not in (True, False):
         raise WrongTypeError(
             f"dequantize is True or False, not {dequantize!r}; pass a dtype when reading"
         )
-    return _core.Checkpoint.open(checked_path(path), source, bool(dequantize), threads)
+    adapter = None if merge_lora is None else checked_path(merge_lora, "merge_lora")
+    return _core.Checkpoint.open(checked_path(path), source, bool(dequantize), threads, adapter)
 
 
 def open_core(
-    path: Path, source: _core.SourceOptions, dequantize: bool, threads: int | None = None
+    path: Path,
+    source: _core.SourceOptions,
+    dequantize: bool,
+    threads: int | None = None,
+    merge_lora: Path | None = None,
 ) -> _core.Checkpoint:
     """For the public functions: warnings point at their caller."""
-    core = open_quietly(path, source, dequantize, threads)
+    core = open_quietly(path, source, dequantize, threads, merge_lora)
     warn(core.warnings, stacklevel=3)
     return core
 
@@ -215,14 +224,16 @@ def open(
     weights: Path | None = None,
     variant: str | None = None,
     block_size: BlockSize = None,
+    merge_lora: Path | None = None,
 ) -> Checkpoint:
     """Opens a checkpoint file or folder, reading only its headers.
 
     With `dequantize`, each quantized weight is one floating tensor, decoded as it is read.
     `weights` and `variant` pick in a folder that holds several checkpoints, and `block_size` is the
-    FP8 block where the config gives none.
+    FP8 block where the config gives none. `merge_lora` is the folder of a PEFT LoRA, which is
+    merged into the weights as they are read.
     """
     frameworks.check_name(framework)
     options = source_options(weights, variant, block_size, verify)
-    core = open_core(path, options, dequantize, threads)
+    core = open_core(path, options, dequantize, threads, merge_lora)
     return Checkpoint(core, framework, threads)

@@ -15,6 +15,7 @@ from .arguments import (
     byte_count,
     checked_path,
     dtype_name,
+    layout_option,
     source_options,
 )
 from .checkpoint import LazyTensor, core_of
@@ -28,6 +29,8 @@ class ConvertResult:
     bytes: int
     quantization_errors: dict[str, float]
     """The relative error of each weight that `quantize` changed, the worst first."""
+    layout: str | None = None
+    """The layout that was applied."""
 
 
 def _patterns(patterns: str | Iterable[str] | None) -> list[str]:
@@ -46,6 +49,8 @@ def convert(
     to: str | None = None,
     select: str | None = None,
     config_from: Path | None = None,
+    layout: Path | None = None,
+    merge_lora: Path | None = None,
     dequantize: bool | DTypeLike = False,
     dtype: DTypeLike | None = None,
     quantize: str | None = None,
@@ -68,6 +73,10 @@ def convert(
 
     `src` is a path, an open checkpoint, or a dict of lazy tensors.
 
+    With `config_from`, the tensors of a Megatron, torchtitan, Meta or Mistral checkpoint get the
+    names and forms of transformers. `layout` chooses the table for that: a name, a .json file, or
+    "none". `merge_lora` is the folder of a PEFT LoRA to merge into the weights.
+
     `dequantize` is True or a dtype, and changes only quantized weights; `dtype` casts every
     floating tensor. Patterns are globs over whole names, and `rename` takes rules such as
     "old.*=new.*".
@@ -82,6 +91,9 @@ def convert(
     options.select = select or ""
     if config_from is not None:
         options.config_from = checked_path(config_from, "config_from")
+    options.layout = layout_option(layout)
+    if merge_lora is not None:
+        options.merge_lora = checked_path(merge_lora, "merge_lora")
     if dequantize is None or isinstance(dequantize, bool):
         options.dequantize = bool(dequantize)
     else:
@@ -108,4 +120,5 @@ def convert(
             "src is open already; pass verify, weights, variant and block_size to tensorhaul.open"
         )
     warn(result.warnings)
-    return ConvertResult(result.tensors, result.bytes, dict(result.quantization_errors))
+    errors = dict(result.quantization_errors)
+    return ConvertResult(result.tensors, result.bytes, errors, result.layout or None)

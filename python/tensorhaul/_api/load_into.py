@@ -14,7 +14,7 @@ from .._errors import InvalidArgumentError, warn
 from .._model import pretrained
 from .._model.matching import Report, Source, Wish, listed, match
 from .._model.ties import DeclaredTies
-from .arguments import BlockSize, Path, source_options
+from .arguments import BlockSize, Path, layout_option, source_options
 from .checkpoint import LazyTensor, core_of, open_quietly
 from .convert import _patterns
 
@@ -97,6 +97,8 @@ def load_into(
     *,
     device: Any = None,
     rename: str | Iterable[str] | Mapping[str, str] | None = None,
+    layout: Path | None = None,
+    merge_lora: Path | None = None,
     dequantize: bool = True,
     verify: bool = True,
     threads: int | None = None,
@@ -112,6 +114,10 @@ def load_into(
     `strict`, a target that the checkpoint lacks is an error. All names and shapes are checked
     before the first byte is written.
 
+    A run of Megatron or torchtitan, or a release of Meta or Mistral, fills a transformers model
+    through its layout, and a Hugging Face folder fills such a framework's model. `layout` chooses
+    another, as in `convert`.
+
     With `device`, modules end up on that device. Their tensors on the meta device get memory there,
     and those that the checkpoint does not fill are initialised.
 
@@ -126,12 +132,15 @@ def load_into(
         if path is None:
             raise InvalidArgumentError("the path is None on a rank that must read the checkpoint")
         if isinstance(path, Mapping):
+            if merge_lora is not None:
+                raise InvalidArgumentError("the path is open already; pass merge_lora to open")
             checkpoint = core_of(path)
         else:
             options = source_options(weights, variant, block_size, verify)
-            checkpoint = open_quietly(path, options, dequantize, threads)
+            checkpoint = open_quietly(path, options, dequantize, threads, merge_lora)
             warnings.extend(checkpoint.warnings)
-        return Source(checkpoint, select or "", _patterns(rename), destination.models)
+        rules = _patterns(rename)
+        return Source(checkpoint, select or "", rules, destination.models, layout_option(layout))
 
     ranks = _ranks_for(destination.tree.tensors, broadcast, group)
     ranks.error = destination.tree.error

@@ -41,6 +41,8 @@ class Source(NamedTuple):
     select: str = ""
     rename: Sequence[str] = ()
     models: pretrained.Models = ()
+    # The empty one is recognised.
+    layout: str = "none"
 
 
 def listed(names: Sequence[str], most: int = 8) -> str:
@@ -78,8 +80,11 @@ def match(
     held: Callable[[int], Ranges | None] = lambda position: None,
 ) -> tuple[_core.Match, Report]:
     """`held` gives what is wanted of the parameter at a position, or None for all of it."""
-    matcher = _core.Matcher(source.checkpoint, wish.parameters, source.select, source.rename)
     models = source.models
+    config = pretrained.sizes_of(models)
+    matcher = _core.Matcher(
+        source.checkpoint, wish.parameters, source.select, source.rename, source.layout, config
+    )
     if models and not matcher.settled():
         from .conversion_rules import translate
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import copy
+import json
 import re
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, TypeAlias
@@ -33,6 +34,17 @@ def outermost(modules: Iterable[tuple[str, Any]]) -> Models:
         else:
             found += outermost((f"{path}{key}.", child) for key, child in module.named_children())
     return found
+
+
+def sizes_of(models: Models) -> str:
+    """The plain settings of the only model's config, as JSON; else empty."""
+    if len(models) != 1:
+        return ""
+    config = models[0][1].config
+    rope = getattr(config, "rope_parameters", None)
+    settings = {**vars(config), **(rope if isinstance(rope, dict) else {})}
+    plain = {key: value for key, value in settings.items() if isinstance(value, int | float)}
+    return json.dumps(plain | {"model_type": config.model_type})
 
 
 def _matching(names: Iterable[str], path: str, patterns: Iterable[str] | None) -> list[str]:

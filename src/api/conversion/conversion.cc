@@ -4,6 +4,7 @@
 #include <set>
 #include <unordered_set>
 
+#include "api/adapters.h"
 #include "api/ties.h"
 #include "base/dtypes.h"
 #include "base/fail.h"
@@ -38,6 +39,12 @@ void CheckDTypes(const ConvertOptions& options) {
 
 bool IsQuantized(const LogicalTensor& tensor) { return tensor.role == Role::kDequantized; }
 
+OpenedCheckpoint WithAdapter(OpenedCheckpoint source, const ConvertOptions& options) {
+  MergeAdapter(source, io::Locate(options.merge_lora), options.job,
+               options.dtype ? options.dtype : options.dequantize_dtype);
+  return source;
+}
+
 }  // namespace
 
 Conversion::Conversion(const io::Location& source, const io::Location& destination,
@@ -48,7 +55,7 @@ Conversion::Conversion(const io::Location& source, const io::Location& destinati
 
 Conversion::Conversion(OpenedCheckpoint source, const io::Location& destination,
                        const ConvertOptions& options)
-    : source_(std::move(source)),
+    : source_(WithAdapter(std::move(source), options)),
       target_(destination, options.format,
               options.force ? Destination::Replace::kCheckpoint : Destination::Replace::kNothing,
               &source_.catalog),
@@ -56,6 +63,7 @@ Conversion::Conversion(OpenedCheckpoint source, const io::Location& destination,
       model_(target_, source_.catalog.config,
              options.config_from.empty() ? io::Location() : source_.catalog.folder,
              source_.catalog.stem),
+      layout_(source_, options),
       renamer_(options.rename),
       dequantize_(options.dequantize || options.dequantize_dtype || options.dtype ||
                   options.quantize || source_.composed),
@@ -115,6 +123,8 @@ std::vector<LogicalTensor> Conversion::Filter() {
 void Conversion::ChooseTensors() {
   const std::string& path = source_.catalog.path;
   tensors_ = dequantize_ ? source_.Dequantized() : source_.Understood();
+  layout_.Choose(tensors_, renamer_, model_.reference(), warnings_);
+  if (layout_.is_chosen() && !std::exchange(dequantize_, true)) tensors_ = source_.Dequantized();
   if (!dequantize_ && !source_.WhatStaysStored().empty()) {
     if (const std::string why = source_.WhatStaysStored(/*only_damage=*/true); !why.empty()) {
       warnings_.push_back("copied as stored: " + why);
@@ -129,13 +139,15 @@ void Conversion::ChooseTensors() {
     if (!dequantize_) tensors_.emplace_back(LogicalTensor::Of(scale)).role = Role::kCompanion;
   }
   if (!options_.select.empty()) model::KeepSubtree(tensors_, options_.select, path);
+  layout_.Apply(tensors_, warnings_);
   // A filter may drop the partner that shows how a fused tensor is laid out.
   const model::Splittable splittable = options_.experts == ExpertLayout::kSplit
                                            ? model::Experts(tensors_, {}).JudgePairs()
                                            : model::Splittable();
   std::vector<LogicalTensor> dropped = Filter();
+  layout_.DropTheRest(tensors_);
   for (const LogicalTensor& tensor : tensors_) plan::FailIfRefused(tensor);
-  if (const auto& saved = source_.catalog.tree) {
+  if (const auto& saved = source_.catalog.tree; saved && !layout_.is_chosen()) {
     tree_ = dequantize_ ? source_.DequantizedTree() : *saved;
     if (!options_.select.empty()) tree_ = SelectSubtree(tree_, options_.select);
   }
@@ -203,8 +215,8 @@ std::string Conversion::NewName(const std::string& name) const {
 
 void Conversion::AddTree(OutputSpec& output) {
   output.tree = std::move(tree_);
-  const bool keeps_tree =
-      target_.format() != Format::kSafetensors && source_.catalog.tree != nullptr;
+  const bool keeps_tree = target_.format() != Format::kSafetensors &&
+                          source_.catalog.tree != nullptr && !layout_.is_chosen();
   if (!keeps_tree || renamer_.empty() || !output.tree.is_dict()) return;
   // Tensors that were dropped must not stand in the way of those that take their names.
   std::vector<std::string> kept;
@@ -341,7 +353,7 @@ OutputSpec Conversion::MakeOutputSpec() {
   const Format format = target_.format();
   const bool with_config = target_.is_folder();
   OutputSpec output;
-  output.stem = source_.catalog.stem;
+  output.stem = layout_.is_chosen() ? "model" : source_.catalog.stem;
   output.max_shard_size = options_.max_shard_size;
   AddConfig(output, with_config);
   const Catalog& catalog = source_.catalog;
@@ -354,7 +366,8 @@ OutputSpec Conversion::MakeOutputSpec() {
         ": one file cannot hold this config or the side files, so they are left out");
   }
   // A Hugging Face folder in safetensors is as transformers expects it already.
-  if (format == Format::kSafetensors && (borrowed || catalog.format != "safetensors")) {
+  if (format == Format::kSafetensors &&
+      (borrowed || source_.is_merged || layout_.is_chosen() || catalog.format != "safetensors")) {
     SettleTiedHead(tensors_, output.config, model_.reference(), options_.job, warnings_);
   }
   output.index_metadata = catalog.index_metadata;
@@ -367,6 +380,7 @@ OutputSpec Conversion::MakeOutputSpec() {
 
 WriteResult Conversion::Complete(WriteResult result) const {
   result.warnings.insert(result.warnings.begin(), warnings_.begin(), warnings_.end());
+  result.layout = layout_.name();
   if (quantizer_) result.quantization_errors = quantizer_->Errors();
   return result;
 }

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "api/conversion/exported_model.h"
+#include "api/conversion/layout_step.h"
 #include "api/conversion/quantizer.h"
 #include "api/opened_checkpoint.h"
 #include "api/output/destination.h"
@@ -63,6 +64,7 @@ class Conversion {
   const Destination target_;
   const ConvertOptions& options_;
   const ExportedModel model_;
+  LayoutStep layout_;
   model::Renamer renamer_;
   model::Unwrapping unwrapping_;
   bool dequantize_;

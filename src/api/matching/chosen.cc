@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "api/matching/load_layout.h"
 #include "catalog/value_tree.h"
 
 namespace tensorhaul::api {
@@ -37,23 +38,26 @@ void AddValues(const Value& value, const std::string& path, NamedValues& values)
 
 }  // namespace
 
-Chosen::Chosen(const Checkpoint& whole, const std::string& select,
-               const std::vector<std::string>& rename)
+Chosen::Chosen(const Checkpoint& whole, const internal::Naming& naming,
+               std::span<const internal::Parameter> parameters)
     : whole_(whole),
-      prefix_(select.empty() ? "" : select + "."),
-      renamer_(rename),
+      prefix_(naming.select.empty() ? "" : naming.select + "."),
+      renamer_(naming.rename),
       checkpoint_(whole),
       is_alias_(whole.tensors().size()) {
   const Checkpoint::State& state = whole.state();
   std::vector<LogicalTensor> aliases = RecordedAliases(state);
   std::erase_if(aliases, [&](const auto& alias) { return !alias.name.starts_with(prefix_); });
-  if (aliases.empty() && select.empty() && renamer_.empty()) return;
+  const bool may_lay_out = MayNeedLayout(naming, state.tensors, parameters);
+  if (aliases.empty() && naming.select.empty() && renamer_.empty() && !may_lay_out) return;
   const std::string path = state.path.string();
   std::vector<LogicalTensor> tensors = state.tensors;
   tensors.insert(tensors.end(), aliases.begin(), aliases.end());
-  if (!select.empty()) model::KeepSubtree(tensors, select, path);
+  if (!naming.select.empty()) model::KeepSubtree(tensors, naming.select, path);
   is_alias_.assign(tensors.size() - aliases.size(), false);
   is_alias_.resize(tensors.size(), true);
+  if (LayOutForLoad(tensors, *state.source, naming, parameters, warnings_))
+    is_alias_.assign(tensors.size(), false);
   if (!renamer_.empty()) {
     std::vector<std::string> value_names;
     for (auto& [name, value] : SelectedValues()) value_names.push_back(std::move(name));

@@ -26,10 +26,9 @@ using Names = std::unordered_set<std::string_view>;
 
 class Matcher::State {
  public:
-  State(const Checkpoint& checkpoint, std::vector<Parameter> wanted, const std::string& select,
-        const std::vector<std::string>& rename)
+  State(const Checkpoint& checkpoint, std::vector<Parameter> wanted, const Naming& naming)
       : parameters(std::move(wanted)),
-        chosen(checkpoint, select, rename),
+        chosen(checkpoint, naming, parameters),
         best{chosen.checkpoint()} {
     for (const Parameter& parameter : parameters) names.push_back(parameter.name);
     best = api::Pair(chosen.checkpoint(), {parameters, names, chosen.is_alias()});
@@ -151,8 +150,8 @@ std::string NameInBaseModel(std::string_view name) {
 }
 
 Matcher::Matcher(const Checkpoint& checkpoint, std::vector<Parameter> parameters,
-                 const std::string& select, const std::vector<std::string>& rename)
-    : state_(std::make_unique<State>(checkpoint, std::move(parameters), select, rename)) {}
+                 const Naming& naming)
+    : state_(std::make_unique<State>(checkpoint, std::move(parameters), naming)) {}
 
 Matcher::~Matcher() = default;
 
@@ -223,7 +222,8 @@ std::vector<std::pair<std::string, Value>> Matcher::SavedValues() const {
 
 Match Matcher::Finish(const MatchPolicy& policy, const JobOptions& job) {
   State& state = *state_;
-  Match match{state.best.checkpoint, state.best.to_read, missing(), Unexpected()};
+  Match match{state.best.checkpoint, state.best.to_read, missing(), Unexpected(),
+              state.chosen.warnings()};
   const Names excused(policy.excused.begin(), policy.excused.end());
   for (std::vector<std::string>* names : {&match.missing, &match.unexpected}) {
     std::erase_if(*names, [&](const std::string& name) { return excused.contains(name); });

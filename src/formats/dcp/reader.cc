@@ -10,6 +10,7 @@
 #include "formats/dcp/items.h"
 #include "formats/dcp/metadata.h"
 #include "formats/dcp/nesting.h"
+#include "formats/run_settings.h"
 #include "formats/torch/reader.h"
 #include "io/store.h"
 
@@ -253,9 +254,7 @@ Catalog OpenFolder(const io::Location& folder) {
   Catalog catalog = Open(metadata, folder.key(), [&](const std::string& name) {
     return folder.Inside(name, metadata[0]->name()).Open();
   });
-  if ((folder / "common.pt").IsFile()) {
-    catalog.warnings.emplace_back("Megatron's common.pt is not included; open it by itself");
-  }
+  NoteMegatronArguments(folder, catalog);
   return catalog;
 }
 

@@ -9,6 +9,7 @@
 #include "formats/hf_folder/index.h"
 #include "formats/hf_folder/names.h"
 #include "formats/hf_folder/select_weights.h"
+#include "formats/run_settings.h"
 #include "formats/torch/subclasses.h"
 #include "io/store.h"
 
@@ -184,6 +185,7 @@ Catalog ReadFolder(const io::Location& folder, const std::vector<std::string>& e
   catalog.config_path = std::move(configured.config_path);
   catalog.folder = folder;
   AdoptStem(choice.files.front(), catalog);
+  if (choice.files.front().starts_with("consolidated")) NoteParams(folder, catalog);
   ReportLooseFiles(choice, catalog);
   return catalog;
 }
@@ -191,6 +193,7 @@ Catalog ReadFolder(const io::Location& folder, const std::vector<std::string>& e
 void AdoptFolder(const io::Location& file, Catalog& catalog) {
   const io::Location folder = file.parent();
   const auto name = ParseWeightsName(file.name());
+  if (file.name().starts_with("consolidated")) NoteParams(folder, catalog);
   if (!name || !(folder / "config.json").Exists()) return;
   if (name->is_standard()) {
     ReadConfig(folder, catalog);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 
+#include "base/fail.h"
 #include "base/text.h"
 #include "formats/hf_folder/names.h"
 #include "io/source.h"
@@ -58,13 +59,29 @@ bool HasFirstTwo(const std::string& series, const std::vector<std::string>& name
   return early >= 2;
 }
 
-// verl names its newest step in a file.
-std::string LatestStep(const io::Location& folder) {
-  const io::Location mark = folder / "latest_checkpointed_iteration.txt";
-  if (!mark.IsFile()) return "";
-  std::string step = mark.Open()->ReadAll(1024);
-  step.erase(step.find_last_not_of(" \r\n") + 1);
-  return IsNumber(step) ? "global_step_" + step : "";
+constexpr std::string_view kNumberMark = "latest_checkpointed_iteration.txt";
+constexpr auto kNameMarks = std::to_array<std::string_view>({"latest", "latest_universal"});
+
+// The folder of the newest step, if the run names it in a file; else empty.
+std::string LatestStep(const io::Location& folder, const std::vector<std::string>& entries) {
+  constexpr int64_t kLongestMark = 255;
+  for (const std::string_view name : {kNumberMark, kNameMarks[0], kNameMarks[1]}) {
+    if (std::ranges::count(entries, name) == 0 || !(folder / name).IsFile()) continue;
+    const io::SourcePtr mark = (folder / name).Open();
+    if (mark->size() > kLongestMark) continue;
+    const std::string text(Trimmed(mark->ReadAll(kLongestMark)));
+    // DeepSpeed writes the name, and verl and Megatron the number.
+    std::vector<std::string> steps = {text};
+    if (name == kNumberMark && IsNumber(text)) {
+      steps = {"global_step_" + text, fmt::format("iter_{:0>7}", text)};
+    }
+    for (const std::string& step : steps) {
+      if (std::ranges::count(entries, step) > 0 && (folder / step).IsFolder()) return step;
+    }
+    Fail(ErrorKind::kNotFound, mark->name(),
+         "names the step {}, which is not beside it; pass the folder of a step", Quoted(text));
+  }
+  return "";
 }
 
 }  // namespace
@@ -76,10 +93,15 @@ bool IsTrainingState(std::string_view name) {
   });
 }
 
+bool IsMarkOfRun(std::string_view name) {
+  return name == kNumberMark || name == "zero_to_fp32.py" ||
+         std::ranges::count(kNameMarks, name) > 0;
+}
+
 std::optional<std::string_view> AdviceOnPart(const std::string& name,
                                              const std::vector<std::string>& siblings) {
   if (name.starts_with("zero_pp_rank_")) {
-    return "DeepSpeed's ZeRO-3 keeps the weights in its optimizer's files, so run zero_to_fp32.py";
+    return "they do not list their parameters as ZeRO's do, so try the run's own zero_to_fp32.py";
   }
   // DeepSpeed's pipeline stages, experts and tensor-parallel ranks.
   const auto is_deepspeed = [](const std::string& n) { return n.ends_with("model_states.pt"); };
@@ -116,7 +138,7 @@ std::optional<InnerModel> FindInnerModel(const io::Location& folder,
     if (own.starts_with("global_step_") || (folder / "data.pt").IsFile())
       return InnerModel{"actor"};
   }
-  if (const std::string step = LatestStep(folder); has(step)) {
+  if (const std::string step = LatestStep(folder, entries); !step.empty()) {
     return InnerModel{has(step + "/actor") ? step + "/actor" : step};
   }
   return std::nullopt;

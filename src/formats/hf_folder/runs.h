@@ -13,6 +13,9 @@ namespace tensorhaul::formats::hf_folder {
 // Whether a file or folder of this name holds the state of an optimizer, a scheduler or an RNG.
 bool IsTrainingState(std::string_view name);
 
+// Whether a file of this name only leads to a run's steps, and so has no place beside a model.
+bool IsMarkOfRun(std::string_view name);
+
 // For a file that by its name holds only a part of a model: what to do about that. Else nothing.
 // `siblings` are the names that it was found among.
 std::optional<std::string_view> AdviceOnPart(const std::string& name,

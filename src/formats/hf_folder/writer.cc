@@ -103,7 +103,7 @@ Layout LayOut(std::span<const TensorSpec> specs, const FolderStyle& style,
 SideFiles ListSideFiles(const io::Location& folder) {
   SideFiles side;
   for (const std::string& name : folder.List()) {
-    if (name == "config.json" || name == "__pycache__" ||
+    if (name == "config.json" || name == "__pycache__" || IsMarkOfRun(name) ||
         (name.starts_with('.') && name != ".gitattributes")) {
       continue;
     }

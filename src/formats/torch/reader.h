@@ -11,8 +11,8 @@ namespace tensorhaul::formats::torch {
 
 // Why a distributed tensor cannot be read from one file.
 inline constexpr std::string_view kOneRanksPart =
-    "the file holds only one rank's part of it; name all ranks' files "
-    "NAME_world_size_N_rank_R.pt and open their folder";
+    "the file holds only one rank's part of it; put all ranks' files in one folder, with names "
+    "that differ only in the rank's number";
 
 // Unfolded, a pickle may take 256 times its size in memory, and this much more.
 inline constexpr int64_t kTreeSlack = int64_t{128} << 20;

@@ -122,6 +122,20 @@ TEST(FieldKernels, LargestMagnitude) {
   }
 }
 
+TEST(FieldKernels, AddProduct) {
+  for (const int64_t rank : {1, 3, 16}) {
+    for (int64_t columns = 1; columns <= 70; ++columns) {
+      const int64_t rows = 1 + (columns % 9);
+      const auto left = RandomNumbers(rows * rank);
+      auto right = RandomNumbers(rank * columns);
+      right[columns / 2] = std::bit_cast<float>(0xFFC00001U);
+      ExpectTwinValues<float>(rows * columns, [&](const Kernels& k, float* out) {
+        k.add_product(out, rows, columns, {left.data(), right.data(), rank, 0.3F});
+      });
+    }
+  }
+}
+
 TEST(FieldKernels, QuantizeE4m3) {
   // Every finite bfloat16, which includes every tie, and the floats on either side of each.
   std::vector<float> values;

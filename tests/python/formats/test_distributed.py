@@ -257,3 +257,21 @@ def test_drop_in_reader(tmp_path):
     theirs = dcp.FileSystemReader(folder).read_metadata()
     assert ours.state_dict_metadata == theirs.state_dict_metadata
     assert ours.planner_data == theirs.planner_data
+
+
+@pytest.mark.parametrize("pattern", ["rank{}.pt", "step_100-{:02}.pth", "model_rank_{}_of_4.bin"])
+def test_per_rank_files_of_any_name(gloo_run, tmp_path, pattern):
+    expected = tensorhaul.load(gloo_run / "verl")
+    for rank in range(4):
+        for stem, name in ("model", pattern), ("optim", f"optim_{pattern}"):
+            shutil.copy(
+                gloo_run / f"verl/{stem}_world_size_4_rank_{rank}.pt", tmp_path / name.format(rank)
+            )
+    assert_same(tensorhaul.load(tmp_path), expected)
+    assert_same(tensorhaul.load(tmp_path / pattern.format(2)), expected)
+    (tmp_path / pattern.format(3)).unlink()
+    with pytest.raises(tensorhaul.CorruptError, match="is a rank's part missing"):
+        tensorhaul.open(tmp_path)
+    (tmp_path / pattern.format(1)).unlink()
+    with pytest.raises(tensorhaul.NotFoundError, match="the file of rank 1 is missing"):
+        tensorhaul.open(tmp_path)

@@ -1,0 +1,132 @@
+#include "api/layouts.h"
+
+#include <algorithm>
+#include <atomic>
+
+#include "base/fail.h"
+#include "base/text.h"
+#include "exec/scan.h"
+#include "formats/hf_folder/index.h"
+#include "model/layouts/built_in.h"
+#include "model/layouts/settings_check.h"
+
+namespace tensorhaul::api {
+namespace {
+
+using views::LogicalTensor;
+
+std::string_view LastTwoComponents(std::string_view name) {
+  return name.substr(name.substr(0, name.rfind('.')).rfind('.') + 1);
+}
+
+void WarnUnlessZero(const std::vector<LogicalTensor>& tensors, const OpenedCheckpoint& source,
+                    std::vector<std::string>& warnings) {
+  if (tensors.empty()) return;
+  std::vector<exec::Readings> readings;
+  readings.reserve(tensors.size());
+  for (const LogicalTensor& tensor : tensors) readings.push_back({{&tensor, DType::kF32}});
+  exec::IntegrityCheck integrity(source.options.verify);
+  std::atomic<const LogicalTensor*> nonzero = nullptr;
+  exec::Scan(readings, integrity, {.threads = 1}, [&](size_t i, auto runs) {
+    if (std::ranges::any_of(runs[0], [](std::byte byte) { return byte != std::byte{0}; }))
+      nonzero = &tensors[i];
+  });
+  if (nonzero == nullptr) return;
+  warnings.push_back(fmt::format(
+      "{}: {} is not zero, but transformers' model has no place for it, so that will choose other "
+      "experts than the run did",
+      Printable(source.catalog.path), Quoted(nonzero.load()->name)));
+}
+
+}  // namespace
+
+std::vector<std::string> NamesOf(std::span<const LogicalTensor> tensors) {
+  std::vector<std::string> names;
+  names.reserve(tensors.size());
+  for (const LogicalTensor& tensor : tensors) names.push_back(tensor.name);
+  return names;
+}
+
+std::optional<model::LayoutTable> ChooseLayout(const std::string& layout,
+                                               std::span<const std::string> names,
+                                               const Catalog& catalog, const Json& config) {
+  std::string name = Lowercase(layout);
+  if (name == kNoLayout) return std::nullopt;
+  if (name.ends_with(".json")) {
+    return model::LayoutTable::FromJson(formats::hf_folder::ReadJsonFile(io::Locate(layout)),
+                                        config, WithoutSecrets(layout));
+  }
+  if (!name.empty() && std::ranges::count(model::LayoutNames(), name) == 0) {
+    Fail(ErrorKind::kInvalidArgument, "", "the layout is 'none', a .json file or one of {}, not {}",
+         QuotedList(model::LayoutNames()), Quoted(layout));
+  }
+  if (name.empty()) name = model::RecogniseLayout(names, config, catalog.format == "dcp");
+  if (name.empty()) return std::nullopt;
+  if (name == "torchtitan") {
+    name = model::RecogniseLayout(names, config, true) == "torchtitan-0.4" ? "torchtitan-0.4"
+                                                                           : "torchtitan-0.2";
+  }
+  if (config.is_null()) {
+    Fail(ErrorKind::kInvalidArgument, catalog.path,
+         "the layout {} needs the model's config; name its folder with --config-from (config_from= "
+         "in Python)",
+         name);
+  }
+  try {
+    return model::BuiltInTable(name, config, catalog.settings);
+  } catch (const Error& error) {
+    throw Error(error.kind(), catalog.path, error.what());
+  }
+}
+
+bool RenamesByHand(const model::Renamer& renamer, std::span<const std::string> names) {
+  return !renamer.empty() && std::ranges::any_of(names, [&](const std::string& name) {
+    return model::HasOtherRowOrder(name, {}) && renamer.Apply(name) != name;
+  });
+}
+
+void WarnOfRowOrder(const model::Renamer& renamer, std::span<const std::string> names,
+                    const Catalog& catalog, const Json& config,
+                    std::vector<std::string>& warnings) {
+  if (renamer.empty()) return;
+  for (const std::string& name : names) {
+    if (!model::HasOtherRowOrder(name, config) ||
+        LastTwoComponents(renamer.Apply(name)) == LastTwoComponents(name))
+      continue;
+    warnings.push_back(fmt::format(
+        "{}: {} was only renamed, but its rows may be in another order than transformers expects; "
+        "without --rename, --config-from or a transformers model brings in the layout that "
+        "permutes them",
+        Printable(catalog.path), Quoted(name)));
+    return;
+  }
+}
+
+model::LaidOut LayOutModel(const model::LayoutTable& table, const OpenedCheckpoint& source,
+                           const Json& config, std::vector<LogicalTensor> tensors,
+                           std::vector<std::string>& warnings) {
+  const Catalog& catalog = source.catalog;
+  // A user's own table may be for any model.
+  if (std::ranges::count(model::LayoutNames(), table.name) > 0) {
+    model::CheckSettings(catalog.settings, catalog.settings_path, config, warnings);
+  }
+  if (table.name == "megatron" && catalog.settings.is_null()) {
+    warnings.push_back(
+        fmt::format("{}: Megatron's arguments cannot be read from its common.pt, so it is assumed "
+                    "that the run had "
+                    "neither rotary_interleaved nor layernorm_zero_centered_gamma",
+                    Printable(catalog.path)));
+  }
+  model::LaidOut result;
+  try {
+    result = model::ApplyLayout(table, config, std::move(tensors));
+  } catch (const Error& error) {
+    throw Error(error.kind(), catalog.path,
+                fmt::format("in the layout {}, {}", Printable(table.name), error.what()),
+                error.system_error());
+  }
+  WarnUnlessZero(result.dropped_if_zero, source, warnings);
+  return result;
+}
+
+}  // namespace tensorhaul::api
