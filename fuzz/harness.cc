@@ -131,6 +131,13 @@ io::SourcePtr MakeSource(std::string_view pattern, int64_t size) {
 
 io::SourcePtr MakeSource(std::string_view bytes) { return MakeSource(bytes, std::ssize(bytes)); }
 
+void Exercise(std::vector<views::LogicalTensor> tensors) {
+  tensors.resize(std::min(tensors.size(), kMostTensors));
+  const Checkpoint checkpoint =
+      api::Composed(std::make_shared<api::OpenedCheckpoint>(), std::move(tensors));
+  for (const views::LogicalTensor& tensor : checkpoint.state().tensors) Read(checkpoint, tensor);
+}
+
 void Exercise(Catalog catalog) {
   std::unordered_set<std::string_view> names;
   for (const StoredPtr& tensor : catalog.tensors) {

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "catalog/catalog.h"
+#include "views/logical.h"
 
 // What the fuzz targets share.
 namespace tensorhaul::fuzz {
@@ -29,5 +30,7 @@ io::SourcePtr MakeSource(std::string_view bytes);
 
 // Checks what a catalog promises, recognises its quantization, and reads from its tensors.
 void Exercise(Catalog catalog);
+// Reads from views.
+void Exercise(std::vector<views::LogicalTensor> tensors);
 
 }  // namespace tensorhaul::fuzz

@@ -195,6 +195,90 @@ def quantization_seeds() -> None:
     )
 
 
+def folder_seeds() -> None:
+    """The few keys that are read of DeepSpeed's files and Meta's, without checksums."""
+
+    def folder(name: str, files: dict[str, object]) -> None:
+        write(
+            "folder",
+            name,
+            *(part for key, tree in files.items() for part in (key.encode(), saved(tree, True))),
+        )
+
+    shapes = [{"a": torch.Size([3, 3]), "b": torch.Size([])}]
+    model = {"module": {"a": torch.ones(3, 3)}, "param_shapes": shapes, "shared_params": {"c": "a"}}
+    frozen = {
+        "frozen_param_shapes": {"f": torch.Size([3])},
+        "frozen_param_fragments": {"f": torch.ones(2)},
+    }
+
+    def ranks(kind: str, tree: object) -> dict[str, object]:
+        return {f"zero_pp_rank_{rank}_mp_rank_00_{kind}_states.pt": tree for rank in range(2)}
+
+    def optimizers(key: str, size: int) -> dict[str, object]:
+        state = {"partition_count": 2, key: [torch.ones(size)], "param_alignment_paddings": [[1]]}
+        return ranks("optim", {"optimizer_state_dict": state})
+
+    whole = {"mp_rank_00_model_states.pt": model}
+    folder("zero2", whole | optimizers("single_partition_of_fp32_groups", 6))
+    folder("zero3", ranks("model", model | frozen) | optimizers("fp32_flat_groups", 6))
+    folder(
+        "universal",
+        whole | {"zero/a/fp32.pt": {"param": torch.ones(9)}, "zero/b/fp32.pt": torch.ones(1)},
+    )
+    piece = dict.fromkeys(
+        ["layers.0.attention.wq.weight", "tok_embeddings.weight", "other"], torch.ones(2, 4)
+    )
+    folder("meta", {f"consolidated.0{rank}.pth": piece for rank in range(2)})
+
+
+def model_seeds() -> None:
+    config = json.dumps(
+        {
+            "model_type": "llama",
+            "architectures": ["LlamaForCausalLM"],
+            "vocab_size": 3,
+            "hidden_size": 8,
+            "num_attention_heads": 2,
+        }
+    ).encode()
+    pieces = [
+        {"name": "q.{i}.{n}", "size": "heads", "view": "h (a 2) ... -> (h 2 a) ..."},
+        {"name": "v.{i}.{n}", "size": 1},
+    ]
+    rules = [
+        {"from": "w.{n}", "view": "(s head_dim) c -> s head_dim c", "to": pieces},
+        {"from": "e", "to": "f", "rows": "vocab_size"},
+    ]
+    write(
+        "model",
+        "layout",
+        config,
+        json.dumps({"rules": rules}).encode(),
+        b"w.0 float32 2 12 3\ne bfloat16 4 8",
+    )
+    lora = {"peft_type": "LORA", "r": 2, "lora_alpha": 1, "alpha_pattern": {"m.*": 3}}
+    adapters = {
+        "dora": (
+            {"use_dora": True},
+            "m.base_layer.weight 5 3,m.lora_A.a.weight 2 3,m.lora_B.a.weight 5 2,"
+            "m.lora_magnitude_vector.a 5",
+        ),
+        "experts": (
+            {},
+            "experts.down_proj 2 5 3,experts.lora_A.weight 4 3,experts.lora_B.weight 5 4",
+        ),
+        "tokens": (
+            {"trainable_token_indices": [2]},
+            "embed_tokens.weight 3 8,embed_tokens.trainable_tokens_delta 1 8,"
+            "lm_head.modules_to_save.a.weight 4 8",
+        ),
+    }
+    for name, (settings, tensors) in adapters.items():
+        lines = "\n".join(line.replace(" ", " float32 ", 1) for line in tensors.split(","))
+        write("model", name, config, json.dumps(lora | settings).encode(), lines.encode())
+
+
 def packed_seeds() -> None:
     parts = [torch.ones(1, 2), torch.ones(2, 2)]
     values = {
@@ -219,7 +303,9 @@ def main() -> None:
     os.chdir(ROOT)
     safetensors_seeds()
     torch_seeds()
+    folder_seeds()
     quantization_seeds()
+    model_seeds()
     packed_seeds()
 
 

@@ -11,12 +11,16 @@
 #include "base/dtypes.h"
 #include "base/fail.h"
 #include "base/little_endian.h"
+#include "base/text.h"
 #include "formats/containers/zip/reader.h"
 #include "formats/dcp/reader.h"
 #include "formats/registry.h"
 #include "formats/safetensors_per_rank/shard_metadata.h"
 #include "formats/torch_per_rank/reader.h"
 #include "harness.h"
+#include "io/memory_store.h"
+#include "model/layouts/apply.h"
+#include "model/lora/merge.h"
 #include "tensorhaul/pack.h"
 
 namespace tensorhaul::fuzz {
@@ -74,6 +78,27 @@ void Dcp(std::string_view input) {
   }));
 }
 
+// A folder: each file's name, and then its bytes.
+void Folder(std::string_view input) {
+  const auto parts = Split(input);
+  const auto store = io::MakeMemoryStore();
+  const auto output = store->Begin("run", io::Output::Kind::kFolder);
+  std::set<std::string_view> names;
+  for (size_t i = 0; i + 1 < parts.size(); i += 2) {
+    // No real store lists an empty name.
+    if (!names.insert(parts[i]).second || Contains(fmt::format("/{}/", parts[i]), "//")) return;
+    const auto file = output->Create(parts[i]);
+    file->WriteAt(0, io::AsBytes(parts[i + 1]));
+    file->Finish();
+  }
+  output->Publish({});
+  const auto in_turn = [](int64_t count, const auto& read) {
+    for (int64_t i = 0; i < count; ++i) read(i);
+  };
+  formats::ReadCheckpoint({*store, "run"}, {}, in_turn,
+                          [](Catalog catalog) { Exercise(std::move(catalog)); });
+}
+
 // From "NAME DTYPE SIZE...", with bytes that repeat `pattern`. Null if that is no tensor.
 StoredPtr MakeTensor(std::span<const std::string_view> words, std::string_view pattern) {
   const auto dtype = words.size() > 1 ? DTypeFromName(words[1]) : std::nullopt;
@@ -107,6 +132,36 @@ void Quantization(std::string_view input) {
     if (tensor != nullptr && names.insert(words[0]).second) catalog.tensors.push_back(tensor);
   }
   Exercise(std::move(catalog));
+}
+
+// config.json, a layout's table or an adapter's config, and then a line for each tensor.
+void Model(std::string_view input) {
+  constexpr int64_t kMostElements = 1 << 12;
+  const auto parts = Split(input);
+  if (parts.size() != 3) return;
+  Json config = Json::Parse(parts[0], "config.json");
+  const Json own = Json::Parse(parts[1], "own.json");
+  std::vector<views::LogicalTensor> tensors;
+  model::Listing listing;
+  std::set<std::string> names;
+  for (const std::string_view line : Split(parts[2], "\n")) {
+    const StoredPtr tensor = MakeTensor(Split(line, " "), line);
+    if (tensor == nullptr || ElementCount(tensor->shape) > kMostElements ||
+        !names.insert(tensor->name).second)
+      continue;
+    tensors.push_back(views::LogicalTensor::Of(tensor));
+    listing.push_back({tensor->name, tensor->shape});
+  }
+  if (own["rules"].is_null()) {
+    std::vector<std::string> warnings;
+    const auto adapter = model::AdapterTensors::TakeFrom(tensors);
+    Exercise(model::MergeLora(tensors, adapter, {own, "own.json"}, config, warnings));
+    return;
+  }
+  const auto table = model::LayoutTable::FromJson(own, config, "own.json");
+  const auto made = model::ApplyLayout(table, config, tensors).made;
+  Exercise(made);
+  Exercise(model::ApplyLayoutBackwards(table, config, made, listing).made);
 }
 
 // Reads every byte that an item points to.
@@ -158,7 +213,9 @@ constexpr auto kTargets = std::to_array<Target>({
     {"zip", Zip},
     {"pickle", Pickle},
     {"dcp", Dcp},
+    {"folder", Folder},
     {"quantization", Quantization},
+    {"model", Model},
     {"packed", Packed},
 });
 

@@ -90,13 +90,14 @@ void WarnOfRowOrder(const model::Renamer& renamer, std::span<const std::string> 
                     std::vector<std::string>& warnings) {
   if (renamer.empty()) return;
   for (const std::string& name : names) {
-    if (!model::HasOtherRowOrder(name, config) ||
-        LastTwoComponents(renamer.Apply(name)) == LastTwoComponents(name))
+    const std::string renamed = renamer.Apply(name);
+    if (LastTwoComponents(renamed) == LastTwoComponents(name)) continue;
+    if (!model::HasOtherRowOrder(name, config) && !model::HasOtherRowOrder(renamed, config))
       continue;
     warnings.push_back(fmt::format(
-        "{}: {} was only renamed, but its rows may be in another order than transformers expects; "
-        "without --rename, --config-from or a transformers model brings in the layout that "
-        "permutes them",
+        "{}: {} was only renamed, but its rows may be in another order than the new name implies; "
+        "leave the renaming to a layout, which also permutes them: --config-from or --layout "
+        "(layout= in Python)",
         Printable(catalog.path), Quoted(name)));
     return;
   }

@@ -62,8 +62,9 @@ bool LayOutForLoad(std::vector<LogicalTensor>& tensors, const OpenedCheckpoint& 
       naming.config.empty() ? catalog.config : Json::Parse(naming.config, "the model's config");
   std::optional<model::LayoutTable> table;
   bool is_forwards = AreTransformersNames(wanted);
-  if (!naming.layout.empty() || (renamer.empty() && model::IsModelConfig(config) &&
-                                 is_forwards != AreTransformersNames(names))) {
+  const bool is_by_hand = is_forwards ? RenamesByHand(renamer, names) : !renamer.empty();
+  if (!naming.layout.empty() ||
+      (!is_by_hand && model::IsModelConfig(config) && is_forwards != AreTransformersNames(names))) {
     table = ChooseLayout(naming.layout, is_forwards ? names : wanted, catalog, config);
   }
   if (!table) {

@@ -245,6 +245,7 @@ def test_of_two_writers_one_wins(server, tmp_path, name):
     assert not server.uploads
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("cloud", ["s3", "gs"])
 @pytest.mark.parametrize("name", ["folder", "step"])
 def test_a_writer_that_is_overtaken_at_any_request_leaves_no_mixture(server, tmp_path, cloud, name):

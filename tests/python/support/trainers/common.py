@@ -36,7 +36,7 @@ def environment(requirements):
     # DeepSpeed's setup.py imports torch, which an isolated build would not have.
     packages = install(requirements, "--no-build-isolation", "--no-compile", env=env)
     return env | {
-        "PYTHONPATH": os.pathsep.join([str(ROOT / "tests/python"), str(packages)]),
+        "PYTHONPATH": os.pathsep.join(map(str, [ROOT / "tests/python", ROOT / "python", packages])),
         "PYTHONHASHSEED": "0",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
         "HF_HUB_OFFLINE": "1",
@@ -79,7 +79,8 @@ def run_rank(store, call):
     torch.manual_seed(0)
     getattr(importlib.import_module(module), function)(*arguments)
     dist.barrier()
-    dist.destroy_process_group()
+    # gloo's threads can abort a Python that exits just after a collective.
+    os._exit(0)
 
 
 def stub_missing_names(module):
