@@ -81,6 +81,7 @@ class RankFiles {
   // Throws unless there are exactly this many.
   std::vector<io::Location> All(int64_t count) const {
     std::vector<io::Location> files;
+    files.reserve(names_.size());
     for (int64_t rank = 0; rank < count; ++rank) files.push_back(Of(rank));
     if (const auto& [rank, name] = *names_.rbegin(); rank >= count) {
       Fail(ErrorKind::kCorrupt, (folder_ / name).key(),
