@@ -75,7 +75,7 @@ struct ConvertOptions {
   // How a framework's tensors become transformers', after `select`: a name such as "megatron", a
   // table's .json file, or "none". If it is empty and there is `config_from`, it is recognised.
   std::string layout{};
-  // The folder of a PEFT LoRA, which is merged into the weights before anything else is done.
+  // The folder of a PEFT LoRA, which is merged into the weights after the layout.
   std::filesystem::path merge_lora{};
 };
 

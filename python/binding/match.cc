@@ -73,6 +73,12 @@ auto HeldByDTensor(const Sharding& spelled, const Dims& shard_order) {
 
 void BindMatch(nb::module_& module) {
   module.def("subtree", &internal::Subtree, "checkpoint"_a, "path"_a, Released());
+  module.def(
+      "with_adapter",
+      [](const Checkpoint& checkpoint, const Path& adapter, std::optional<int> threads) {
+        return internal::WithAdapter(checkpoint, adapter, MakeJob(threads));
+      },
+      "checkpoint"_a, "adapter"_a, "threads"_a.none(), Released());
   module.def("inserted_parts", &internal::InsertedParts);
   module.def("unwrapped_name", &internal::UnwrappedName, "name"_a);
   module.def("name_in_base_model", &internal::NameInBaseModel, "name"_a);

@@ -20,6 +20,8 @@ auto NamingPath(const std::string& path, const Work& work) {
   try {
     return work();
   } catch (const Error& error) {
+    // The config's errors name it already.
+    if (Contains(error.what(), ".json: ")) throw;
     throw Error(error.kind(), path, error.what(), error.system_error());
   }
 }
@@ -65,13 +67,13 @@ bool AreSame(const AdapterTensors& run, const AdapterTensors& file, const JobOpt
 
 }  // namespace
 
-void MergeAdapter(OpenedCheckpoint& source, const io::Location& adapter, const JobOptions& job,
-                  std::optional<DType> dequantize_dtype) {
-  if (adapter.empty()) return;
+std::vector<LogicalTensor> MergeAdapter(std::vector<LogicalTensor> tensors,
+                                        OpenedCheckpoint& source, const io::Location& adapter,
+                                        const JobOptions& job, std::vector<std::string>& warnings,
+                                        std::optional<DType> dequantize_dtype) {
   Catalog& catalog = source.catalog;
-  const AdapterFiles files = FindFiles(adapter);
+  AdapterFiles files = FindFiles(adapter);
   const model::LoraConfig lora(formats::hf_folder::ReadJsonFile(files.config), files.config.key());
-  std::vector<LogicalTensor> tensors = source.Dequantized();
   if (dequantize_dtype == DType::kBF16 || dequantize_dtype == DType::kF16 ||
       dequantize_dtype == DType::kF32) {
     for (LogicalTensor& tensor : tensors) {
@@ -82,9 +84,13 @@ void MergeAdapter(OpenedCheckpoint& source, const io::Location& adapter, const J
       NamingPath(catalog.path, [&] { return AdapterTensors::TakeFrom(tensors); });
   const bool is_in_source = !parts.modules.empty();
   if (!is_in_source && files.weights.empty()) {
-    Fail(ErrorKind::kNotFound, adapter.key(),
-         "there is no adapter_model.safetensors, and {} holds no adapter either",
-         Quoted(catalog.path));
+    if (!adapter.IsFolder() || adapter.List().size() == 1) {
+      Fail(ErrorKind::kNotFound, adapter.key(),
+           "there is no adapter_model.safetensors, and {} holds no adapter either",
+           Quoted(catalog.path));
+    }
+    // A run may have saved only what it trained.
+    files.weights = adapter;
   }
   if (!files.weights.empty() && !(is_in_source && files.config.key() == adapter.key())) {
     const OpenedCheckpoint file =
@@ -103,14 +109,20 @@ void MergeAdapter(OpenedCheckpoint& source, const io::Location& adapter, const J
   }
   const std::string path = is_in_source ? catalog.path : files.weights.key();
   if (parts.modules.empty()) Fail(ErrorKind::kInvalidArgument, path, "holds no lora_A or lora_B");
-  std::vector<std::string> warnings;
-  source.composed = NamingPath(path, [&] {
-    return model::MergeLora(std::move(tensors), parts, lora, catalog.config, warnings);
-  });
-  for (const std::string& warning : warnings)
-    catalog.warnings.push_back(Printable(WithoutSecrets(path)) + ": " + warning);
+  std::vector<std::string> own;
+  tensors = NamingPath(
+      path, [&] { return model::MergeLora(std::move(tensors), parts, lora, catalog.config, own); });
+  for (const std::string& warning : own)
+    warnings.push_back(Printable(WithoutSecrets(path)) + ": " + warning);
   source.is_merged = true;
   catalog.tree = nullptr;
+  return tensors;
+}
+
+void MergeAdapter(OpenedCheckpoint& source, const io::Location& adapter, const JobOptions& job) {
+  if (adapter.empty()) return;
+  source.composed =
+      MergeAdapter(source.Dequantized(), source, adapter, job, source.catalog.warnings);
 }
 
 }  // namespace tensorhaul::api

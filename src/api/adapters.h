@@ -6,11 +6,17 @@
 
 namespace tensorhaul::api {
 
-// Makes `source` the model with a LoRA merged into it. `adapter` is PEFT's folder or a file in it;
-// if it is empty, nothing changes. A source that holds the adapter's tensors takes only the config
-// from there. Quantized weights are dequantized to `dequantize_dtype` or their own, and then
-// merged.
-void MergeAdapter(OpenedCheckpoint& source, const io::Location& adapter, const JobOptions& job,
-                  std::optional<DType> dequantize_dtype = {});
+// Merges a LoRA into some dequantized `tensors` of `source`, whose config and list of stored
+// tensors follow. `adapter` is PEFT's folder or a file in it. If the tensors hold the adapter's,
+// only the config is taken from there. Quantized weights are rounded to `dequantize_dtype` or their
+// own first.
+std::vector<views::LogicalTensor> MergeAdapter(std::vector<views::LogicalTensor> tensors,
+                                               OpenedCheckpoint& source,
+                                               const io::Location& adapter, const JobOptions& job,
+                                               std::vector<std::string>& warnings,
+                                               std::optional<DType> dequantize_dtype = {});
+
+// Makes all of `source` the merged model. If `adapter` is empty, nothing changes.
+void MergeAdapter(OpenedCheckpoint& source, const io::Location& adapter, const JobOptions& job);
 
 }  // namespace tensorhaul::api

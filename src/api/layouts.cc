@@ -109,11 +109,12 @@ model::LaidOut LayOutModel(const model::LayoutTable& table, const OpenedCheckpoi
   const Catalog& catalog = source.catalog;
   // A user's own table may be for any model.
   if (std::ranges::count(model::LayoutNames(), table.name) > 0) {
+    if (catalog.settings_failure) std::rethrow_exception(catalog.settings_failure);
     model::CheckSettings(catalog.settings, catalog.settings_path, config, warnings);
   }
   if (table.name == "megatron" && catalog.settings.is_null()) {
     warnings.push_back(
-        fmt::format("{}: Megatron's arguments cannot be read from its common.pt, so it is assumed "
+        fmt::format("{}: Megatron's arguments are not in a common.pt there, so it is assumed "
                     "that the run had "
                     "neither rotary_interleaved nor layernorm_zero_centered_gamma",
                     Printable(catalog.path)));

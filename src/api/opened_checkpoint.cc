@@ -157,6 +157,7 @@ OpenedCheckpoint OpenedCheckpoint::OfViews(std::vector<LogicalTensor> tensors,
   OpenedCheckpoint source{.options = first_source.options};
   source.catalog.path = first_source.catalog.path;
   source.catalog.settings = first_source.catalog.settings;
+  source.catalog.settings_failure = first_source.catalog.settings_failure;
   source.catalog.settings_path = first_source.catalog.settings_path;
   std::unordered_set<const StoredTensor*> seen;
   for (const LogicalTensor& tensor : tensors) {

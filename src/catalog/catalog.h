@@ -164,9 +164,10 @@ struct Catalog {
   Json config;
   std::string config_path;
   // The trainer's own record of the model's sizes, or null, and its file: Megatron's arguments, or
-  // params.json. The file is named even if it could not be understood.
+  // params.json. If that could not be read, the error stands in its place.
   Json settings;
   std::string settings_path;
+  std::exception_ptr settings_failure;
   // What the index's "metadata" holds besides the totals; null if nothing.
   Json index_metadata;
   // The model's folder, where the tokenizer and other side files lie; empty if there is none.

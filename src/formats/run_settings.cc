@@ -16,6 +16,7 @@ void NoteSettings(const io::Location& file, Catalog& catalog, const Read& read) 
     catalog.settings = read(file);
   } catch (const Error& error) {
     if (error.kind() == ErrorKind::kCancelled) throw;
+    catalog.settings_failure = std::current_exception();
   }
 }
 
@@ -38,7 +39,11 @@ Json ArgumentsIn(const Value& state) {
 }  // namespace
 
 void NoteParams(const io::Location& folder, Catalog& catalog) {
-  NoteSettings(folder / "params.json", catalog, hf_folder::ReadJsonFile);
+  NoteSettings(folder / "params.json", catalog, [](const io::Location& file) {
+    Json params = hf_folder::ReadJsonFile(file);
+    if (!params.is_object()) throw Error(ErrorKind::kCorrupt, file.key(), "is not a JSON object");
+    return params;
+  });
 }
 
 void NoteMegatronArguments(const io::Location& folder, Catalog& catalog) {

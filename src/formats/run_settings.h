@@ -3,7 +3,7 @@
 #include "catalog/catalog.h"
 
 // Each sets a catalog's `settings`, if the trainer has left any. The weights can be read without
-// them, so a file that cannot be understood is no error.
+// them, so a file that cannot be understood is an error only for who needs them.
 namespace tensorhaul::formats {
 
 // The params.json of Meta and Mistral.

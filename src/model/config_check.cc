@@ -157,11 +157,16 @@ void CheckProjections(const Export& tensors, const Json& config, Findings& findi
   const int64_t head_size =
       config["v_head_dim"].AsInt().value_or(config["head_dim"].AsInt().value_or(0));
   // Zero stands for a size that the config does not state.
-  const std::array<std::pair<std::string_view, Dims>, 4> expected = {{
+  const std::array<std::pair<std::string_view, Dims>, 6> expected = {{
       {"self_attn.q_proj.weight", {0, width}},
       {"self_attn.o_proj.weight", {width, CheckedByteCount({heads, head_size}, 1).value_or(0)}},
       {"mlp.up_proj.weight", {config["intermediate_size"].AsInt().value_or(0), width}},
       {"mlp.down_proj.weight", {width, config["intermediate_size"].AsInt().value_or(0)}},
+      {"mlp.gate.weight",
+       {config["num_local_experts"].AsInt().value_or(config["num_experts"].AsInt().value_or(0)),
+        width}},
+      {"mlp.experts.0.up_proj.weight",
+       {config["moe_intermediate_size"].AsInt().value_or(0), width}},
   }};
   const auto fits = [](int64_t size, int64_t wanted) { return wanted == 0 || size == wanted; };
   std::vector<std::string> misshapen;
@@ -208,7 +213,13 @@ void CheckPartsOfLayers(const Export& tensors, const Json& config, Findings& fin
     }
   }
   std::vector<std::string> missing;
+  const bool has_biases =
+      ModelType(config) == "qwen2" ||
+      (ModelType(config) != "mistral" && config["attention_bias"].AsBool() == true);
   for (const std::string_view layer : layers) {
+    if (std::string name = fmt::format("{}.self_attn.q_proj.bias", layer);
+        has_biases && !names.contains(name))
+      missing.push_back(std::move(name));
     for (const std::string_view part : kParts) {
       if (std::string name = fmt::format("{}.{}.weight", layer, part); !names.contains(name))
         missing.push_back(std::move(name));

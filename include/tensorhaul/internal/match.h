@@ -19,6 +19,10 @@ namespace tensorhaul::internal {
 // The tensors under a dotted path, with that taken off their names. Throws if there are none.
 Checkpoint Subtree(const Checkpoint& checkpoint, const std::string& path);
 
+// The checkpoint with a PEFT LoRA merged into it. Its warnings include the earlier ones.
+Checkpoint WithAdapter(const Checkpoint& checkpoint, const std::filesystem::path& adapter,
+                       const JobOptions& job);
+
 // What torch.compile, activation checkpointing and FSDP insert into names, each with its dot.
 std::vector<std::string> InsertedParts();
 // A name, or a path that ends in a dot, without what wrappers of modules have added to it.

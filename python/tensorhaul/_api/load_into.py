@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from .. import _core
 from .._arrays import frameworks
 from .._arrays.state_walk import Tree
 from .._arrays.targets import TensorToFill, describe
@@ -14,7 +15,7 @@ from .._errors import InvalidArgumentError, warn
 from .._model import pretrained
 from .._model.matching import Report, Source, Wish, listed, match
 from .._model.ties import DeclaredTies
-from .arguments import BlockSize, Path, layout_option, source_options
+from .arguments import BlockSize, Path, checked_path, layout_option, source_options
 from .checkpoint import LazyTensor, core_of, open_quietly
 from .convert import _patterns
 
@@ -116,7 +117,7 @@ def load_into(
 
     A run of Megatron or torchtitan, or a release of Meta or Mistral, fills a transformers model
     through its layout, and a Hugging Face folder fills such a framework's model. `layout` chooses
-    another, as in `convert`.
+    another, and `merge_lora` merges an adapter, as in `convert`.
 
     With `device`, modules end up on that device. Their tensors on the meta device get memory there,
     and those that the checkpoint does not fill are initialised.
@@ -132,15 +133,20 @@ def load_into(
         if path is None:
             raise InvalidArgumentError("the path is None on a rank that must read the checkpoint")
         if isinstance(path, Mapping):
-            if merge_lora is not None:
-                raise InvalidArgumentError("the path is open already; pass merge_lora to open")
             checkpoint = core_of(path)
         else:
             options = source_options(weights, variant, block_size, verify)
-            checkpoint = open_quietly(path, options, dequantize, threads, merge_lora)
+            checkpoint = open_quietly(path, options, dequantize, threads)
             warnings.extend(checkpoint.warnings)
+        subtree = select or ""
+        if merge_lora is not None:
+            known = len(checkpoint.warnings)
+            base = _core.subtree(checkpoint, subtree) if subtree else checkpoint
+            adapter = checked_path(merge_lora, "merge_lora")
+            checkpoint, subtree = _core.with_adapter(base, adapter, threads), ""
+            warnings.extend(checkpoint.warnings[known:])
         rules = _patterns(rename)
-        return Source(checkpoint, select or "", rules, destination.models, layout_option(layout))
+        return Source(checkpoint, subtree, rules, destination.models, layout_option(layout))
 
     ranks = _ranks_for(destination.tree.tensors, broadcast, group)
     ranks.error = destination.tree.error

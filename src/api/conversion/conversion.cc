@@ -39,10 +39,17 @@ void CheckDTypes(const ConvertOptions& options) {
 
 bool IsQuantized(const LogicalTensor& tensor) { return tensor.role == Role::kDequantized; }
 
-OpenedCheckpoint WithAdapter(OpenedCheckpoint source, const ConvertOptions& options) {
-  MergeAdapter(source, io::Locate(options.merge_lora), options.job,
-               options.dtype ? options.dtype : options.dequantize_dtype);
-  return source;
+Destination TargetOf(const io::Location& path, const ConvertOptions& options,
+                     const Catalog& source) {
+  return {path, options.format,
+          options.force ? Destination::Replace::kCheckpoint : Destination::Replace::kNothing,
+          &source};
+}
+
+ExportedModel ModelOf(const Destination& target, const ConvertOptions& options,
+                      const Catalog& source) {
+  return {target, source.config, options.config_from.empty() ? io::Location() : source.folder,
+          source.stem};
 }
 
 }  // namespace
@@ -55,18 +62,14 @@ Conversion::Conversion(const io::Location& source, const io::Location& destinati
 
 Conversion::Conversion(OpenedCheckpoint source, const io::Location& destination,
                        const ConvertOptions& options)
-    : source_(WithAdapter(std::move(source), options)),
-      target_(destination, options.format,
-              options.force ? Destination::Replace::kCheckpoint : Destination::Replace::kNothing,
-              &source_.catalog),
+    : source_(std::move(source)),
+      target_(TargetOf(destination, options, source_.catalog)),
       options_(options),
-      model_(target_, source_.catalog.config,
-             options.config_from.empty() ? io::Location() : source_.catalog.folder,
-             source_.catalog.stem),
+      model_(ModelOf(target_, options, source_.catalog)),
       layout_(source_, options),
       renamer_(options.rename),
       dequantize_(options.dequantize || options.dequantize_dtype || options.dtype ||
-                  options.quantize || source_.composed),
+                  options.quantize || source_.composed || !options.merge_lora.empty()),
       warnings_(source_.catalog.warnings) {
   CheckDTypes(options);
   if (!options.quantize && (!options.keep.empty() || !options.default_keep)) {
@@ -120,6 +123,15 @@ std::vector<LogicalTensor> Conversion::Filter() {
   return dropped;
 }
 
+void Conversion::MergeLora() {
+  tensors_ =
+      MergeAdapter(std::move(tensors_), source_, io::Locate(options_.merge_lora), options_.job,
+                   warnings_, options_.dtype ? options_.dtype : options_.dequantize_dtype);
+  // The adapter's files are now a source too, and the config may have changed.
+  target_ = TargetOf(target_.path(), options_, source_.catalog);
+  model_ = ModelOf(target_, options_, source_.catalog);
+}
+
 void Conversion::ChooseTensors() {
   const std::string& path = source_.catalog.path;
   tensors_ = dequantize_ ? source_.Dequantized() : source_.Understood();
@@ -140,6 +152,7 @@ void Conversion::ChooseTensors() {
   }
   if (!options_.select.empty()) model::KeepSubtree(tensors_, options_.select, path);
   layout_.Apply(tensors_, warnings_);
+  if (!options_.merge_lora.empty()) MergeLora();
   // A filter may drop the partner that shows how a fused tensor is laid out.
   const model::Splittable splittable = options_.experts == ExpertLayout::kSplit
                                            ? model::Experts(tensors_, {}).JudgePairs()
@@ -317,6 +330,8 @@ void Conversion::AddSideFiles(OutputSpec& output) {
     }
     return quant::IsConfigFileName(name) && (dequantize_ || AddRenamedConfig(output, name));
   });
+  // With this file there, transformers would look for an adapter to add.
+  if (source_.is_merged) std::erase(side.copied, "adapter_config.json");
   // Mistral's own config.
   if (dequantize_ && std::erase(side.copied, "params.json") > 0) {
     output.edited_side_files["params.json"] =

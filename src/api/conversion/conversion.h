@@ -44,6 +44,7 @@ class Conversion {
 
  private:
   void ChooseTensors();
+  void MergeLora();
   // Returns what the include and exclude patterns dropped.
   std::vector<views::LogicalTensor> Filter();
   void CheckNotEmpty();
@@ -60,10 +61,10 @@ class Conversion {
   // What a name of the source comes to be in the output.
   std::string NewName(const std::string& name) const;
 
-  const OpenedCheckpoint source_;
-  const Destination target_;
+  OpenedCheckpoint source_;
+  Destination target_;
   const ConvertOptions& options_;
-  const ExportedModel model_;
+  ExportedModel model_;
   LayoutStep layout_;
   model::Renamer renamer_;
   model::Unwrapping unwrapping_;

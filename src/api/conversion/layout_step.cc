@@ -59,11 +59,13 @@ void LayoutStep::DropTheRest(std::vector<views::LogicalTensor>& tensors) const {
   std::vector<std::string> left = NamesOf(tensors);
   std::erase_if(left, [&](const std::string& name) { return !unused_.contains(name); });
   if (left.empty()) return;
+  const std::string_view type = model::ModelType(source_.catalog.config);
   Fail(ErrorKind::kUnsupported, source_.catalog.path,
-       "the layout {} has no place for {} in a model of type {}; if they are no part of the model, "
+       "the layout {} has no place for {}{}; if they are no part of the model, "
        "drop them with "
        "--exclude (exclude= in Python)",
-       Printable(table_->name), QuotedList(left), Quoted(model::ModelType(source_.catalog.config)));
+       Printable(table_->name), QuotedList(left),
+       type.empty() ? "" : " in a model of type " + Quoted(type));
 }
 
 }  // namespace tensorhaul::api

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "api/adapters.h"
 #include "api/matching/chosen.h"
 #include "api/matching/match_warnings.h"
 #include "api/matching/pairing.h"
@@ -137,6 +138,14 @@ Checkpoint Subtree(const Checkpoint& checkpoint, const std::string& path) {
   std::vector<LogicalTensor> tensors = checkpoint.state().tensors;
   model::KeepSubtree(tensors, path, checkpoint.path().string());
   return api::Composed(checkpoint.state().source, std::move(tensors));
+}
+
+Checkpoint WithAdapter(const Checkpoint& checkpoint, const std::filesystem::path& adapter,
+                       const JobOptions& job) {
+  api::OpenedCheckpoint source = *checkpoint.state().source;
+  source.composed = checkpoint.state().tensors;
+  api::MergeAdapter(source, io::Locate(adapter), job);
+  return api::CheckpointOf(std::move(source), /*dequantize=*/true);
 }
 
 std::vector<std::string> InsertedParts() {

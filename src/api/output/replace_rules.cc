@@ -147,6 +147,12 @@ std::unordered_set<std::string> OutdatedEntries(const io::Location& folder,
       settings.push_back(entry);
     }
   }
+  // Without its weights, an adapter's config would keep transformers from loading the model.
+  const auto is_adapter = [](const std::string& name) { return name.starts_with("adapter_model"); };
+  if (std::ranges::any_of(outdated, is_adapter) && std::ranges::none_of(arriving, is_adapter) &&
+      new_config) {
+    outdated.insert("adapter_config.json");
+  }
   if (!old_tokenizer.empty()) {
     warnings.push_back(
         fmt::format("{}: these were removed, since the new tokenizer replaces them: {}",

@@ -69,7 +69,12 @@ std::string LatestStep(const io::Location& folder, const std::vector<std::string
     if (std::ranges::count(entries, name) == 0 || !(folder / name).IsFile()) continue;
     const io::SourcePtr mark = (folder / name).Open();
     if (mark->size() > kLongestMark) continue;
-    const std::string text(Trimmed(mark->ReadAll(kLongestMark)));
+    const std::string typed = mark->ReadAll(kLongestMark);
+    std::string_view plain = Trimmed(typed);
+    for (const std::string_view start : {"\xEF\xBB\xBF", "./"}) {
+      if (plain.starts_with(start)) plain.remove_prefix(start.size());
+    }
+    const std::string text(WithoutSuffix(plain, "/").value_or(plain));
     // DeepSpeed writes the name, and verl and Megatron the number.
     std::vector<std::string> steps = {text};
     if (name == kNumberMark && IsNumber(text)) {

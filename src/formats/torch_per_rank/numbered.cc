@@ -26,10 +26,17 @@ std::vector<std::pair<std::string, int64_t>> ReadingsOf(const std::string& name)
       readings.emplace(readings.begin(), name.substr(0, start) + '*' + name.substr(end), *number);
     }
   }
-  std::ranges::stable_partition(readings, [](const auto& reading) {
-    return Contains(reading.first, "rank*") || Contains(reading.first, "rank_*") ||
-           Contains(reading.first, "rank-*");
-  });
+  const auto follows = [](const std::string& pattern,
+                          std::initializer_list<std::string_view> words) {
+    std::string_view before = std::string_view(pattern).substr(0, pattern.find('*'));
+    before = before.substr(0, before.find_last_not_of("_-=.") + 1);
+    return std::ranges::any_of(words,
+                               [&](std::string_view word) { return before.ends_with(word); });
+  };
+  std::ranges::stable_partition(
+      readings, [&](const auto& one) { return !follows(one.first, {"epoch", "step", "iter"}); });
+  std::ranges::stable_partition(readings,
+                                [&](const auto& one) { return follows(one.first, {"rank"}); });
   return readings;
 }
 

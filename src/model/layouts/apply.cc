@@ -25,7 +25,8 @@ bool MatchesAny(const std::vector<std::string>& globs, std::string_view name) {
 
 int64_t SizeOrFail(const std::string& word, const Json& config) {
   if (const std::optional<int64_t> size = SizeNamed(word, config)) return *size;
-  Fail(ErrorKind::kInvalidArgument, "", "the config gives no {}", Quoted(word));
+  Fail(ErrorKind::kInvalidArgument, "",
+       "{} is no positive number, and the config gives no such size", Quoted(word));
 }
 
 [[noreturn]] void FailRows(const LogicalTensor& tensor, std::string_view wanted) {

@@ -79,10 +79,11 @@ void CheckSettings(const Json& settings, const std::string& path, const Json& co
   if (const double share = settings["rotary_percent"].AsDouble().value_or(1); share != 1) {
     differs("rotary_percent", share, 1);
   }
-  // The rows after the config's vocabulary are cut off as padding.
-  const double tokens = settings["vocab_size"].AsDouble().value_or(0);
-  if (const double kept = NumberInConfig(config, "vocab_size").value_or(tokens); tokens > kept) {
-    differs("vocab_size", tokens, kept);
+  // The rows after the config's vocabulary are cut off, and padding is never most of them.
+  const double kept = NumberInConfig(config, "vocab_size").value_or(0);
+  for (const auto& [key, most] : {std::pair("vocab_size", kept), {"padded_vocab_size", 2 * kept}}) {
+    if (const double tokens = settings[key].AsDouble().value_or(0); tokens > most)
+      differs(key, tokens, kept);
   }
 }
 

@@ -14,20 +14,24 @@ std::string LooseName(std::string_view name) {
   for (const std::string_view part : {"model.", "language_model.", "transformer."}) {
     loose = WithoutPart(std::move(loose), part);
   }
+  if (loose == "embed_out.weight") return "lm_head.weight";
   constexpr std::string_view kOldMoe = ".block_sparse_moe.";
   if (const size_t at = loose.find(kOldMoe); at != std::string::npos)
     loose.replace(at, kOldMoe.size(), ".mlp.");
   return loose;
 }
 
+[[noreturn]] void FailTwo(const std::string& name, const LogicalTensor& a, const LogicalTensor& b) {
+  Fail(ErrorKind::kAmbiguous, "",
+       "its {} could be for the base's {} or {}; choose one with --select (select= in Python)",
+       Quoted(name), Quoted(a.name), Quoted(b.name));
+}
+
 template <typename Index>
 LogicalTensor* OnlyUnder(const Index& index, const std::string& key, const std::string& name) {
   const auto found = index.find(key);
-  if (found == index.end()) return nullptr;
-  if (found->second.size() > 1) {
-    Fail(ErrorKind::kAmbiguous, "", "its {} could be for the base's {} or {}", Quoted(name),
-         Quoted(found->second[0]->name), Quoted(found->second[1]->name));
-  }
+  if (found == index.end() || found->second.empty()) return nullptr;
+  if (found->second.size() > 1) FailTwo(name, *found->second[0], *found->second[1]);
   return found->second[0];
 }
 
@@ -61,7 +65,14 @@ LogicalTensor* BaseWeights::Find(const std::string& name) {
     for (LogicalTensor& tensor : tensors_) IndexLoosely(tensor);
   }
   const std::string loose = LooseName(name);
-  if (LogicalTensor* const moved = OnlyUnder(by_loose_name_, loose, name)) return moved;
+  if (LogicalTensor* const moved = OnlyUnder(by_loose_name_, loose, name)) {
+    // A run may hold the model under "model", and its average under another key.
+    for (const LogicalTensor* other : by_ending_[loose]) {
+      if (other->name.ends_with('.' + name) && moved->name.ends_with('.' + name))
+        FailTwo(name, *moved, *other);
+    }
+    return moved;
+  }
   if (LogicalTensor* const inner = OnlyUnder(by_ending_, loose, name)) return inner;
   // A model without a head is saved without its prefix, such as "bert".
   const std::string rest = name.substr(name.find('.') + 1);

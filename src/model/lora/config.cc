@@ -47,6 +47,12 @@ bool MatchesTail(const std::string& pattern, const std::string& module) {
   constexpr size_t kLongestPattern = 2000;
   if (pattern.size() > kLongestPattern)
     throw std::regex_error(std::regex_constants::error_complexity);
+  // Such escapes as Python's \A and \Z would be taken for letters.
+  for (size_t at = 0; (at = pattern.find('\\', at)) < pattern.size() - 1; at += 2) {
+    const auto next = static_cast<unsigned char>(pattern[at + 1]);
+    if (std::isalpha(next) != 0 && !Contains("bBdDsSwW", pattern.substr(at + 1, 1)))
+      throw std::regex_error(std::regex_constants::error_escape);
+  }
   auto syntax = std::regex::ECMAScript;
 #ifdef __GLIBCXX__
   // It would otherwise backtrack without limit.
@@ -83,6 +89,16 @@ LoraConfig::LoraConfig(Json json, std::string path)
     if (!json_[key].is_null() && !json_[key].is_object())
       Fail(ErrorKind::kCorrupt, path_, "{} must be an object", key);
   }
+}
+
+std::string_view LoraConfig::trained_class() const {
+  if (json_["task_type"].AsString() == "CAUSAL_LM") return "CausalLM";
+  return json_["auto_mapping"]["base_model_class"].AsString().value_or("");
+}
+
+bool LoraConfig::trains_classifier() const {
+  const std::string_view task = json_["task_type"].AsString().value_or("");
+  return task.ends_with("_CLS") || task == "QUESTION_ANS";
 }
 
 bool LoraConfig::knows_order_of_experts() const {

@@ -17,6 +17,9 @@ class LoraConfig {
   const std::string& path() const { return path_; }
   bool uses_dora() const { return json_["use_dora"].AsBool() == true; }
   bool says_transposed() const { return json_["fan_in_fan_out"].AsBool() == true; }
+  // The class of the model that was trained, or the end of its name; empty if that is not recorded.
+  std::string_view trained_class() const;
+  bool trains_classifier() const;
   // Earlier versions took the weights of all experts to be [experts, inputs, outputs].
   bool knows_order_of_experts() const;
 

@@ -127,7 +127,10 @@ Target FindTarget(const AdaptedParts& parts, BaseWeights& base) {
   }
   std::erase_if(targets, [](const Target& target) { return target.weights.empty(); });
   if (targets.empty())
-    Fail(ErrorKind::kNoSuchTensor, "", "the base has no weight for {}", Quoted(pair.a->name));
+    Fail(ErrorKind::kNoSuchTensor, "",
+         "the base has no weight for {}; if it is the right model, its files use other names than "
+         "transformers does, so save the live model's state dict as the base",
+         Quoted(pair.a->name));
   for (Target& target : targets) {
     if ((target.Fits(false) && !parts.is_embedding) || target.Fits(true)) return std::move(target);
   }

@@ -51,16 +51,22 @@ std::string ModuleNamed(std::string_view path) {
 
 class Sorter {
  public:
+  // In a state dict, each key has the adapter's name.
+  explicit Sorter(bool has_names) : has_names_(has_names) {}
+
   // False if it is none of the adapter's own tensors.
   bool Take(LogicalTensor& tensor) {
     const std::string_view name = tensor.name;
     if (const size_t at = name.find(kCopyMark); at != std::string_view::npos) {
-      const std::string_view rest = name.substr(at + kCopyMark.size());
-      const size_t dot = rest.find('.');
-      if (dot == std::string_view::npos) return false;
-      NoteAdapter(rest.substr(0, dot));
-      tensor.name = ModuleNamed(name.substr(0, at)) + std::string(rest.substr(dot));
-      sorted.replacements.push_back({std::move(tensor), true});
+      std::string_view rest = name.substr(at + kCopyMark.size());
+      if (has_names_ || rest.starts_with("default.")) {
+        const size_t dot = rest.find('.');
+        if (dot == std::string_view::npos) return false;
+        NoteAdapter(rest.substr(0, dot));
+        rest.remove_prefix(dot + 1);
+      }
+      tensor.name = fmt::format("{}.{}", ModuleNamed(name.substr(0, at)), rest);
+      sorted.replacements.push_back({std::move(tensor), Replacement::Kind::kCopy});
       return true;
     }
     return std::ranges::any_of(kKeyKinds,
@@ -101,17 +107,20 @@ class Sorter {
          Quoted(name));
   }
 
+  bool has_names_;
   std::string adapter_;
 };
 
 }  // namespace
 
 AdapterTensors AdapterTensors::OfFile(std::vector<LogicalTensor> tensors) {
-  Sorter sorter;
+  Sorter sorter(/*has_names=*/false);
   for (LogicalTensor& tensor : tensors) {
     if (sorter.Take(tensor)) continue;
+    const auto kind = Contains(tensor.name, ".original_module.") ? Replacement::Kind::kOriginal
+                                                                 : Replacement::Kind::kUnmarked;
     tensor.name = WithoutPeftParts(std::move(tensor.name));
-    sorter.sorted.replacements.push_back({std::move(tensor)});
+    sorter.sorted.replacements.push_back({std::move(tensor), kind});
   }
   return std::move(sorter.sorted);
 }
@@ -125,7 +134,7 @@ AdapterTensors AdapterTensors::TakeFrom(std::vector<LogicalTensor>& tensors) {
     return is_of_model(tensor) && IsPeftTensor(tensor.name);
   };
   if (std::ranges::none_of(tensors, is_adapter)) return {};
-  Sorter sorter;
+  Sorter sorter(/*has_names=*/true);
   std::vector<LogicalTensor> rest;
   for (LogicalTensor& tensor : tensors) {
     if (is_of_model(tensor) && sorter.Take(tensor)) continue;

@@ -24,8 +24,14 @@ struct AdaptedParts {
 
 // A tensor that takes the place of the base's of that name.
 struct Replacement {
+  enum class Kind {
+    kOriginal,  // PEFT keeps it beside a copy that it trains. It may have grown.
+    kUnmarked,  // The config says whether it is a copy.
+    kCopy,      // Of one of the modules_to_save.
+  };
+
   views::LogicalTensor tensor;
-  bool is_trained_copy = false;  // It is known to be of one of the modules_to_save.
+  Kind kind = Kind::kUnmarked;
 };
 
 struct AdapterTensors {

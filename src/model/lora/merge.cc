@@ -8,60 +8,13 @@
 #include "base/fail.h"
 #include "model/architecture.h"
 #include "model/lora/factors.h"
+#include "model/lora/tied_head.h"
 #include "views/arrange.h"
 
 namespace tensorhaul::model {
 namespace {
 
 using views::LogicalTensor;
-
-bool IsHeadName(std::string_view name) { return EndsInComponents(name, "lm_head.weight"); }
-
-bool TouchesHead(const AdapterTensors& adapter) {
-  return std::ranges::any_of(
-             adapter.modules,
-             [](const auto& one) { return EndsInComponents(one.first.first, "lm_head"); }) ||
-         std::ranges::any_of(adapter.replacements,
-                             [](const Replacement& one) { return IsHeadName(one.tensor.name); });
-}
-
-// A language model's embedding and the head that shared it while the adapter was trained.
-struct Tie {
-  LogicalTensor* embedding = nullptr;
-  LogicalTensor* head = nullptr;
-  bool head_is_added = false;
-
-  LogicalTensor* PartnerOf(const LogicalTensor* tensor) const {
-    if (tensor == embedding) return head;
-    return tensor == head ? embedding : nullptr;
-  }
-};
-
-// Older configs leave the key out if it is true.
-bool MayTie(const Json& config) {
-  return config["tie_word_embeddings"].AsBool().value_or(
-      TextConfig(config)["tie_word_embeddings"].AsBool().value_or(true));
-}
-
-Tie FindTie(BaseWeights& base, const AdapterTensors& adapter, const Json& config) {
-  Tie tie;
-  for (LogicalTensor& tensor : base.all()) {
-    if (IsTokenEmbedding(tensor.name) && tie.embedding == nullptr) tie.embedding = &tensor;
-    if (IsHeadName(tensor.name)) tie.head = &tensor;
-  }
-  if (tie.embedding == nullptr || !MayTie(config) || config["is_encoder_decoder"].AsBool() == true)
-    return {};
-  if (tie.head != nullptr)
-    return TiesHead(config) && tie.head->shape == tie.embedding->shape ? tie : Tie();
-  const std::string_view kind = Architecture(config);
-  if (!TouchesHead(adapter) && !kind.ends_with("ForCausalLM") && !kind.ends_with("LMHeadModel") &&
-      !kind.ends_with("ForConditionalGeneration")) {
-    return {};
-  }
-  LogicalTensor head = *tie.embedding;
-  head.name = "lm_head.weight";
-  return {tie.embedding, &base.Add(std::move(head)), true};
-}
 
 // The base's name and dtype stay.
 void PutInPlaceOf(LogicalTensor& old, LogicalTensor tensor) {
@@ -101,30 +54,33 @@ class Merge {
         adapter_(adapter),
         lora_(lora),
         config_(config),
-        tie_(FindTie(base_, adapter, config)) {}
+        tie_(TiedHead::Find(base_, adapter, lora, config)) {}
 
-  // What PEFT has not copied stays tied, so the partner follows unless it has a tensor of its own.
+  // The trained copies come last, since PEFT may save the originals under the same names.
   void Replace(std::vector<std::string>& warnings) {
     std::vector<std::string> left_over;
     std::vector<std::string> added;
-    for (const auto& [tensor, is_trained_copy] : adapter_.replacements) {
-      const bool is_copy = is_trained_copy || lora_.SavesModuleOf(tensor.name);
-      LogicalTensor* const old = base_.Find(tensor.name);
-      if (old == nullptr) {
-        (is_copy ? added : left_over).push_back(tensor.name);
-        base_.Add(tensor);
-        continue;
+    for (const bool takes_copies : {false, true}) {
+      for (const auto& [tensor, kind] : adapter_.replacements) {
+        const bool is_copy =
+            kind == Replacement::Kind::kCopy ||
+            (kind == Replacement::Kind::kUnmarked && lora_.SavesModuleOf(tensor.name));
+        if (is_copy != takes_copies) continue;
+        if (LogicalTensor* const old = base_.Find(tensor.name)) {
+          ReplaceOne(*old, tensor, is_copy, warnings);
+        } else if (lora_.SavesModuleOf(tensor.name) && !FirstNumber(tensor.name)) {
+          // Only a head can be new. A layer's tensor must be in the base under another name.
+          if (!is_copy) continue;
+          NoteOwnValues(&base_.Add(tensor));
+          added.push_back(tensor.name);
+        } else {
+          left_over.push_back(tensor.name);
+        }
       }
-      if (old->shape != tensor.shape) Resize(*old, tensor, is_copy, warnings);
-      PutInPlaceOf(*old, tensor);
-      replaced_.insert(old);
-      if (is_copy) NoteOwnValues(old);
-      LogicalTensor* const partner = is_copy ? nullptr : tie_.PartnerOf(old);
-      if (partner != nullptr && !replaced_.contains(partner)) PutInPlaceOf(*partner, tensor);
     }
     if (!left_over.empty()) {
       Fail(ErrorKind::kNoSuchTensor, "",
-           "these of its tensors are left over, since the base has none like them: {}",
+           "these of its tensors are left over, since the base has none of their names: {}",
            QuotedList(left_over));
     }
     if (!added.empty()) {
@@ -147,7 +103,7 @@ class Merge {
       ReplaceRows(*weight, *parts.tokens, rows);
       if (partner != nullptr && !apart_.contains(partner) && weight == tie_.embedding) {
         ReplaceRows(*partner, *parts.tokens, rows);
-      } else {
+      } else if (partner != nullptr) {
         NoteOwnValues(weight);
       }
     }
@@ -155,7 +111,6 @@ class Merge {
 
   std::vector<LogicalTensor> Finish() && {
     for (const LogicalTensor* weight : AddFactors(adapter_, lora_, config_, base_)) {
-      CheckCanBeUntied(*weight);
       NoteOwnValues(weight);
     }
     // Whoever writes the config then unties it, unless the values turn out to be equal.
@@ -170,24 +125,28 @@ class Merge {
   }
 
  private:
-  void NoteOwnValues(const LogicalTensor* tensor) {
-    if (tie_.PartnerOf(tensor) != nullptr) apart_.insert(tensor);
+  // What PEFT has not copied stays tied, so the partner follows unless it has a tensor of its own.
+  void ReplaceOne(LogicalTensor& old, const LogicalTensor& tensor, bool is_copy,
+                  std::vector<std::string>& warnings) {
+    if (old.shape != tensor.shape) Resize(old, tensor, lora_.SavesModuleOf(tensor.name), warnings);
+    PutInPlaceOf(old, tensor);
+    replaced_.insert(&old);
+    if (is_copy) NoteOwnValues(&old);
+    LogicalTensor* const partner = is_copy ? nullptr : tie_.PartnerOf(&old);
+    if (partner != nullptr && !replaced_.contains(partner)) PutInPlaceOf(*partner, tensor);
   }
 
-  void CheckCanBeUntied(const LogicalTensor& weight) const {
-    const bool shares_more = config_["is_encoder_decoder"].AsBool() == true ||
-                             Architecture(config_).ends_with("ForMaskedLM");
-    if (shares_more && MayTie(config_) &&
-        (IsTokenEmbedding(weight.name) || IsOutputHead(weight.name))) {
-      Fail(ErrorKind::kUnsupported, "",
-           "it adapts {}, which is tied to other weights that would change with it",
-           Quoted(weight.name));
-    }
+  void NoteOwnValues(const LogicalTensor* tensor) {
+    if (tie_.PartnerOf(tensor) != nullptr) apart_.insert(tensor);
+    if (!tie_.has_other_ties || !HasRowPerToken(*tensor)) return;
+    Fail(ErrorKind::kUnsupported, "",
+         "it changes {} but not the weights that are tied to it, and this model cannot be untied",
+         Quoted(tensor->name));
   }
 
   void Resize(const LogicalTensor& old, const LogicalTensor& tensor, bool is_copy,
               std::vector<std::string>& warnings) {
-    const bool is_of_tokens = IsTokenEmbedding(old.name) || IsOutputHead(old.name);
+    const bool is_of_tokens = HasRowPerToken(old) || IsOutputHead(old.name);
     if (!(is_copy || is_of_tokens) || old.shape.empty() ||
         old.shape.size() != tensor.shape.size() ||
         !std::equal(old.shape.begin() + 1, old.shape.end(), tensor.shape.begin() + 1)) {
@@ -211,10 +170,10 @@ class Merge {
   const AdapterTensors& adapter_;
   const LoraConfig& lora_;
   Json& config_;
-  Tie tie_;
+  TiedHead tie_;
   std::unordered_set<const LogicalTensor*> replaced_;
-  std::unordered_set<const LogicalTensor*>
-      apart_;  // Those of the tie that have values of their own.
+  // Those of the tie that have values of their own.
+  std::unordered_set<const LogicalTensor*> apart_;
   bool has_new_vocabulary_ = false;
 };
 

@@ -124,7 +124,7 @@ INSTANTIATE_TEST_SUITE_P(
                       Reader{"torch_deflated", "foreign/deflated.pt"}, Reader{"dcp", "foreign/dcp"},
                       Reader{"dcp_with_values", "dcp-v1"}, Reader{"dcp_zstd", "foreign/dcp-zstd"},
                       Reader{"dcp_pieces", "foreign/pieces"}, Reader{"ranks", "foreign/ranks"},
-                      Reader{"deepspeed", "trainers/zero1-fp32/run"},
+                      Reader{"deepspeed", "trainers/zero1-fp32/run/global_step2"},
                       Reader{"activations", "activations-v1/block_0_mlp_in.pkl", ReadingBatches},
                       Reader{"diff", "foreign/dcp", Diffing},
                       Reader{"verify_dcp", "foreign/dcp", Verifying},

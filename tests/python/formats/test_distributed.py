@@ -275,3 +275,15 @@ def test_per_rank_files_of_any_name(gloo_run, tmp_path, pattern):
     (tmp_path / pattern.format(1)).unlink()
     with pytest.raises(tensorhaul.NotFoundError, match="the file of rank 1 is missing"):
         tensorhaul.open(tmp_path)
+
+
+def test_the_number_of_an_epoch_is_not_taken_for_a_rank(gloo_run, tmp_path):
+    for rank in range(4):
+        for epoch in range(2):
+            source = gloo_run / f"verl/model_world_size_4_rank_{rank}.pt"
+            shutil.copy(source, tmp_path / f"shard{rank}_epoch{epoch}.pt")
+    assert_same(tensorhaul.load(tmp_path / "shard2_epoch1.pt"), tensorhaul.load(gloo_run / "verl"))
+    with pytest.raises(
+        tensorhaul.AmbiguousError, match=r"'shard0_epoch0\.pt', 'shard0_epoch1\.pt'$"
+    ):
+        tensorhaul.open(tmp_path)

@@ -65,7 +65,7 @@ def test_frozen_weights_that_were_not_saved_are_missed(tmp_path):
 def test_a_trainers_step_brings_its_config_and_not_its_marks(tmp_path):
     run = copy_of("zero3-bf16", tmp_path).parent
     shutil.copy(FIXTURES / "zero3-bf16/base/config.json", run)
-    (run / "latest").write_bytes((run / "latest").read_bytes() + b"\r\n")
+    (run / "latest").write_text("./global_step2/\r\n", "utf-8-sig")
     assert cli("convert", run, tmp_path / "hf", "--dtype", "bf16").stderr == ""
     names = sorted(path.name for path in (tmp_path / "hf").iterdir())
     assert names == ["config.json", "model.safetensors", "model.safetensors.index.json"]

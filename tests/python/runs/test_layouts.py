@@ -5,6 +5,7 @@ import json
 import re
 import shutil
 
+import peft
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -193,12 +194,52 @@ def megatron_with(tmp_path, **changes):
         ({"rotary_base": 123}, 0),
         ({"rotary_percent": 0.5}, 0),
         ({"vocab_size": 40}, 0),
+        ({"padded_vocab_size": 128}, 0),
     ],
 )
 def test_megatrons_arguments_are_heeded(changes, status, tmp_path):
     run, base = megatron_with(tmp_path, **changes), base_of("megatron-llama")
     printed = cli("convert", run, tmp_path / "hf", "--config-from", base, status=status)
     assert f"common.pt: the run has {next(iter(changes))} = " in printed.stderr
+
+
+@pytest.mark.parametrize("text", ['{"n_heads": 6,}', "", "[]"])
+def test_settings_that_cannot_be_read_stop_only_the_layout(text, tmp_path):
+    run = shutil.copytree(run_of("meta-llama3"), tmp_path / "run")
+    (run / "params.json").write_text(text)
+    cli("inspect", run)
+    options = "--config-from", base_of("meta-llama3")
+    assert "params.json: " in cli("convert", run, tmp_path / "hf", *options, status=2).stderr
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "named"),
+    [
+        ("titan4-qwen3moe", {"num_local_experts": 5}, "mlp.gate.weight"),
+        ("titan4-qwen3moe", {"moe_intermediate_size": 8}, "experts.0.up_proj.weight"),
+        ("titan4-qwen3", {"attention_bias": True}, "q_proj.bias"),
+    ],
+)
+def test_other_sizes_in_the_config_are_reported(name, changes, named, tmp_path):
+    base = base_of(name, tmp_path / "base", **changes)
+    assert named in cli("convert", run_of(name), tmp_path / "hf", "--config-from", base).stderr
+
+
+def test_an_adapter_is_merged_after_the_layout(tmp_path):
+    name = "megatron-interleaved"
+    tensorhaul.load_into(model := blank(name), run_of(name))
+    model = peft.get_peft_model(
+        model, peft.LoraConfig(target_modules="all-linear", init_lora_weights=False)
+    )
+    model.save_pretrained(tmp_path / "lora")
+    tensorhaul.convert(
+        run_of(name), tmp_path / "hf", config_from=base_of(name), merge_lora=tmp_path / "lora"
+    )
+    merged, tokens = (
+        transformers.AutoModelForCausalLM.from_pretrained(tmp_path / "hf"),
+        torch.arange(9)[None],
+    )
+    torch.testing.assert_close(merged(tokens).logits, model(tokens).logits, atol=1e-4, rtol=0)
 
 
 def test_megatrons_arguments_may_be_an_item_or_missing(tmp_path):
@@ -302,7 +343,7 @@ def test_the_manuals_table_works_in_both_directions(tmp_path):
         ({"from": "a", "to": "b", "view": "(x 4) z -> x 4 z"}, "has shape [6, 5], which does not"),
         ({"from": "a", "to": ["b", "c", "d", "e"]}, "cut into [1, 1, 1, 1]"),
         ({"from": "a", "to": ["b", "b"]}, "two tensors would be named 'b'"),
-        ({"from": "a", "to": "b", "rows": "width"}, "the config gives no 'width'"),
+        ({"from": "a", "to": "b", "rows": "width"}, "'width' is no positive number"),
         ({"from": "a", "to": "b.{i}.{j}.{k}"}, "unstacked by 'k'"),
     ],
 )

@@ -3,10 +3,12 @@
 import copy
 import json
 import re
+import shutil
 
 import peft
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
 import transformers
 from safetensors.torch import load_file, save_file
 
@@ -59,6 +61,10 @@ CASES = {
         {"target_modules": ["c_attn", "c_proj"], "fan_in_fan_out": True, "use_dora": True},
     ),
     "square conv1d": (GPT2, {"target_modules": ["attn.c_proj"], "fan_in_fan_out": True}),
+    "renamed head": (
+        ("GPTNeoXForCausalLM", {}),
+        {"target_modules": ["dense"], "modules_to_save": ["lm_head"]},
+    ),
     "tied": (TIED, {}),
     "tied tokens": (TIED, {"trainable_token_indices": [8, 3]}),
     "tied, both adapted": (TIED, {"target_modules": ["embed_tokens"], "ensure_weight_tying": True}),
@@ -200,12 +206,93 @@ def test_bfloat16_is_within_one_rounding_of_peft(name, tmp_path):
 @pytest.mark.parametrize("base", [LLAMA, TIED])
 @pytest.mark.parametrize(
     "settings",
-    [{}, {"target_modules": ["embed_tokens", "lm_head"]}, {"trainable_token_indices": [51, 50]}],
+    [
+        {},
+        {"target_modules": ["embed_tokens", "lm_head"]},
+        {"trainable_token_indices": [51, 50]},
+        {"modules_to_save": ["embed_tokens", "lm_head"]},
+        {"modules_to_save": ["embed_tokens"]},
+        {"modules_to_save": ["embed_tokens"], "ensure_weight_tying": True},
+    ],
 )
 def test_a_vocabulary_that_has_grown(base, settings, tmp_path):
     expected = trained(tmp_path, (base, settings), grow=3)
     assert "53 rows where the base's has 50" in merge(tmp_path)
     assert assert_is_model(tmp_path / "out", expected).config.vocab_size == 53
+    # The order of the keys must not matter.
+    saved = load_file(tmp_path / "adapter/adapter_model.safetensors")
+    torch.save(dict(reversed(saved.items())), tmp_path / "adapter/reversed.bin")
+    assert "not merged" not in merge(tmp_path, adapter="adapter/reversed.bin")
+    assert_is_model(tmp_path / "out", expected)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "settings"),
+    [
+        (
+            "WhisperForConditionalGeneration",
+            {"target_modules": ["q_proj"], "modules_to_save": ["embed_tokens"]},
+        ),
+        (
+            "WhisperForConditionalGeneration",
+            {"target_modules": ["q_proj"], "modules_to_save": ["proj_out"]},
+        ),
+        ("T5ForConditionalGeneration", {"target_modules": ["q"], "modules_to_save": ["shared"]}),
+        ("BertForMaskedLM", {"target_modules": ["query"], "modules_to_save": ["word_embeddings"]}),
+        ("BertForMaskedLM", {"target_modules": ["word_embeddings"]}),
+    ],
+)
+def test_a_tie_that_cannot_be_undone(architecture, settings, tmp_path):
+    trained(tmp_path, ((architecture, {}), settings))
+    assert "cannot be untied" in merge(tmp_path, status=2)
+
+
+def test_a_tie_is_found_whatever_the_base_was_saved_as(tmp_path):
+    expected = trained(tmp_path, UNTYING["embedding"])
+    state = load_file(tmp_path / "base/model.safetensors")
+    torch.save({"state_dict": state}, tmp_path / "run.pt")
+    options = "--select", "state_dict", "--config-from", tmp_path / "base"
+    assert "is now false" in merge(tmp_path, *options, source="run.pt")
+    assert_is_model(tmp_path / "out", expected)
+    transformers.LlamaModel.from_pretrained(tmp_path / "base").save_pretrained(
+        tmp_path / "headless"
+    )
+    assert "is now false" in merge(tmp_path, source="headless")
+    assert_is_model(tmp_path / "out", expected)
+
+
+def test_the_selected_subtree_gets_the_adapter(tmp_path):
+    expected = trained(tmp_path, CASES["linear"])
+    state = load_file(tmp_path / "base/model.safetensors")
+    torch.save({"model": state, "ema": state}, tmp_path / "run.pt")
+    assert (
+        merge(tmp_path, "--select", "ema", "--config-from", tmp_path / "base", source="run.pt")
+        == ""
+    )
+    assert_is_model(tmp_path / "out", expected)
+    tensorhaul.load_into(
+        model := tiny(), tmp_path / "run.pt", select="ema", merge_lora=tmp_path / "adapter"
+    )
+    assert_same_logits(model, expected)
+    assert "choose one with --select" in merge(tmp_path, source="run.pt", status=2)
+
+
+def test_the_output_keeps_no_adapters_config(tmp_path):
+    expected = trained(tmp_path, CASES["linear"])
+    for folder in "base", "out":
+        shutil.copytree(tmp_path / "adapter", tmp_path / folder, dirs_exist_ok=True)
+    assert merge(tmp_path, adapter="base") == ""
+    assert not list((tmp_path / "out").glob("adapter*"))
+    assert_is_model(tmp_path / "out", expected)
+
+
+def test_a_run_that_saved_only_the_adapter(tmp_path):
+    expected = trained(tmp_path, CASES["linear"])
+    state = {key: t.detach() for key, t in expected.named_parameters() if t.requires_grad}
+    dcp.save(state, checkpoint_id=tmp_path / "run", no_dist=True)
+    shutil.copy(tmp_path / "adapter/adapter_config.json", tmp_path / "run")
+    assert merge(tmp_path, adapter="run") == ""
+    assert_is_model(tmp_path / "out", expected)
 
 
 def test_fused_experts_in_the_base(tmp_path):
@@ -323,8 +410,13 @@ def test_memory_is_bounded(tmp_path):
         ({}, {"lora_alpha": "16"}, "no number as its lora_alpha"),
         ({}, {"use_rslora": "true"}, "use_rslora must be true or false"),
         ({}, {"alpha_pattern": {"(": 1}}, "the expression '(' in alpha_pattern"),
+        ({}, {"alpha_pattern": {r"m\Z": 1}}, "in alpha_pattern cannot be used"),
         ({}, {"use_dora": True}, "'m' has no magnitudes"),
-        ({"lora_E": torch.ones(2)}, {}, "left over, since the base has none like them: 'm.lora_E'"),
+        (
+            {"lora_E": torch.ones(2)},
+            {},
+            "left over, since the base has none of their names: 'm.lora_E'",
+        ),
         ({"lora_B.bias": torch.ones(4)}, {}, "no bias to add"),
         ({"lora_B.weight": torch.ones(5, 2)}, {}, "but the base's 'm.weight' has [4, 3]"),
         ({"lora_B.weight": torch.ones(4, 2, 1, 1)}, {}, "only matrices"),
