@@ -18,7 +18,11 @@ CONNECTION_RATE = 85e6
 def _serve(pipe: Connection) -> None:
     with MockServer() as server:
         server.secrets, server.latency, server.rate = None, LATENCY, CONNECTION_RATE
-        join = server.join
+        join, memory_for, waste = server.join, server.memory_for, memoryview(bytearray(64 << 20))
+
+        def waste_for(target: str, size: int) -> Any:
+            return waste[:size] if "partNumber" in target else memory_for(target, size)
+
         pipe.send(server.url)
         while True:
             order, *arguments = pipe.recv()
@@ -29,7 +33,8 @@ def _serve(pipe: Connection) -> None:
                     k: v for k, v in server.objects.items() if not k.startswith(*arguments)
                 }
             elif order == "keep":
-                # Joining the parts would take the clients' cores, and is no work of theirs.
+                # Storing the parts would take longer than sending them, whoever sends them.
+                server.memory_for = memory_for if arguments[0] else waste_for
                 server.join = join if arguments[0] else lambda parts: b""
             pipe.send((len(server.log), server.sent))
             server.log.clear()

@@ -133,6 +133,8 @@ def saving(bucket: Bucket, folder: Path) -> Iterator[Row]:
     tensorhaul.save(state, url)
     check_equal(load(s3fs_of(bucket).cat_file(url)), state)
     bucket.keep_uploads(False)
+    # The connector has checksums of its own.
+    torch.serialization.set_crc32_options(False)
 
     def by_connector() -> None:
         with S3Checkpoint("us-east-1", bucket.endpoint, CRT).writer(url) as writer:

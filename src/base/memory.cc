@@ -44,4 +44,20 @@ std::byte* Scratch::Get(int64_t bytes) {
   return static_cast<std::byte*>(buffer_->data());
 }
 
+Scratch ScratchPool::Take() {
+  const std::scoped_lock lock(mutex_);
+  if (idle_.empty()) return {};
+  Scratch buffer = std::move(idle_.back());
+  idle_.pop_back();
+  return buffer;
+}
+
+void ScratchPool::GiveBack(Scratch buffer) noexcept {
+  const std::scoped_lock lock(mutex_);
+  try {
+    idle_.push_back(std::move(buffer));
+  } catch (const std::bad_alloc&) {  // NOLINT(bugprone-empty-catch)
+  }
+}
+
 }  // namespace tensorhaul

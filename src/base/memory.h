@@ -2,7 +2,9 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <mutex>
 #include <optional>
+#include <vector>
 
 #include "tensorhaul/tensor.h"
 
@@ -23,6 +25,19 @@ class Scratch {
  private:
   std::optional<Tensor> buffer_;
   int64_t capacity_ = 0;
+};
+
+// Keeps buffers for any thread to use again. Left to the allocator, the freed buffers of many
+// threads would double the memory.
+class ScratchPool {
+ public:
+  Scratch Take();
+  // It never throws, and frees a buffer that it cannot keep.
+  void GiveBack(Scratch buffer) noexcept;
+
+ private:
+  std::mutex mutex_;
+  std::vector<Scratch> idle_;
 };
 
 }  // namespace tensorhaul

@@ -2,12 +2,11 @@
 
 #include <algorithm>
 #include <memory>
-#include <mutex>
 #include <optional>
 #include <utility>
 
 #include "base/dims.h"
-#include "io/remote_settings.h"
+#include "exec/remote_pace.h"
 #include "kernels/kernels.h"
 
 namespace tensorhaul::exec {
@@ -24,69 +23,6 @@ int64_t TaskBytes(int64_t total, int64_t threads, int64_t most) {
   return std::max(std::min(share, std::clamp(share / 4, kHugePage, most)),
                   1 + (total / kMostTasks));
 }
-
-// How work that reads a remote source is cut into tasks, and how those are fetched.
-struct Pace {
-  std::vector<Work::Item> items{};  // With their bytes as they are fetched.
-  int64_t task_bytes = 0;
-  int64_t buffer_bytes = 0;
-  int64_t reads_in_flight = 0;
-};
-
-// Each task is then about one request, as large as the memory for all that are in flight allows.
-std::optional<Pace> RemotePace(const Work& work, const Job& job) {
-  constexpr int64_t kLeastRequestBytes = int64_t{1} << 20;
-  constexpr int64_t kMostRequestBytes = int64_t{8} << 20;
-  if (!work.add_ranges || !io::LiveRemoteSource::AreAny()) return std::nullopt;
-  Pace pace{work.items};
-  int64_t total = 0;
-  int64_t largest_step = 0;
-  for (size_t i = 0; i < work.items.size(); ++i) {
-    Work::Item& item = pace.items[i];
-    io::RangeList ranges;
-    if (item.steps > 0) work.add_ranges(i, {0, 1}, ranges);
-    if (const int64_t fetched = io::RemoteBytes(ranges); fetched > 0) {
-      largest_step = std::max(largest_step, fetched);
-      item.bytes = fetched * item.steps;
-    }
-    total += item.bytes;
-  }
-  if (largest_step == 0) return std::nullopt;
-  const auto memory =
-      static_cast<int64_t>(work.fetched_share * static_cast<double>(job.max_memory()));
-  // A step that does not fit its buffer would be fetched only as it runs.
-  const int64_t least_buffer = std::max(kLeastRequestBytes, largest_step + (largest_step / 8));
-  pace.reads_in_flight = std::clamp<int64_t>(memory / least_buffer, 1, io::RequestsInFlight());
-  pace.buffer_bytes = memory / pace.reads_in_flight;
-  // The rest of the buffer is for the gaps between the steps' ranges.
-  pace.task_bytes = std::min({std::max(2 * total / pace.reads_in_flight, kLeastRequestBytes),
-                              pace.buffer_bytes / 16 * 15, kMostRequestBytes});
-  return pace;
-}
-
-// Left to the allocator, the freed buffers of many threads would double the memory.
-class SpareBuffers {
- public:
-  Scratch Take(int64_t bytes) {
-    Scratch buffer;
-    const std::scoped_lock lock(mutex_);
-    if (!spare_.empty()) {
-      buffer = std::move(spare_.back());
-      spare_.pop_back();
-    }
-    buffer.Get(bytes);
-    return buffer;
-  }
-
-  void GiveBack(Scratch buffer) {
-    const std::scoped_lock lock(mutex_);
-    spare_.push_back(std::move(buffer));
-  }
-
- private:
-  std::mutex mutex_;
-  std::vector<Scratch> spare_;
-};
 
 // Cuts the steps, in order, into tasks. Small items share a task. With `is_a_limit`, only a single
 // step may be larger than `task_bytes`.
@@ -149,15 +85,18 @@ void RunWork(const Work& work, Job& job) {
   options.buffer_bytes = remote ? remote->buffer_bytes : job.fetch_budget();
   // One thread fetches and runs a task, and only then does the task have a batch.
   std::vector<std::unique_ptr<io::Batch>> batches(tasks.count());
-  SpareBuffers spare;
+  ScratchPool spare;
   const auto batch_of = [&](int64_t task) -> std::unique_ptr<io::Batch>& {
     if (batches[task] != nullptr) return batches[task];
     io::RangeList ranges;
     tasks.ForEachItem(task, [&](size_t item, const Interval& steps) {
       if (work.add_ranges) work.add_ranges(item, steps, ranges);
     });
-    return batches[task] = std::make_unique<io::Batch>(
-               std::move(ranges), options, remote ? spare.Take(options.buffer_bytes) : Scratch());
+    // A remote task's buffer has its full size at once, so that it never has to grow.
+    Scratch memory = remote ? spare.Take() : Scratch();
+    if (remote) memory.Get(options.buffer_bytes);
+    return batches[task] =
+               std::make_unique<io::Batch>(std::move(ranges), options, std::move(memory));
   };
   const auto run = [&](int64_t task, TileBuffers& buffers) {
     const std::unique_ptr<io::Batch> batch = std::move(batch_of(task));

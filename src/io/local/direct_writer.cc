@@ -18,14 +18,9 @@ std::unique_ptr<DirectWriter> DirectWriter::Open(int fd) {
 }
 
 int DirectWriter::Write(int64_t offset, std::span<const std::byte> bytes) {
-  std::list<Scratch> own;
-  std::unique_lock lock(mutex_);
-  if (idle_.empty()) idle_.emplace_back();
-  own.splice(own.end(), idle_, idle_.begin());
-  lock.unlock();
-
+  Scratch own = buffers_.Take();
   // One huge page is one request to the disk.
-  std::byte* buffer = own.front().Get(2 * kHugePage);
+  std::byte* buffer = own.Get(2 * kHugePage);
   buffer += -reinterpret_cast<uintptr_t>(buffer) % kHugePage;
   int error = 0;
   for (int64_t done = 0; error == 0 && done < std::ssize(bytes); done += kHugePage) {
@@ -33,8 +28,7 @@ int DirectWriter::Write(int64_t offset, std::span<const std::byte> bytes) {
     std::ranges::copy(piece, buffer);
     error = WriteFully(file_.get(), offset + done, {buffer, piece.size()});
   }
-  lock.lock();
-  idle_.splice(idle_.end(), own);
+  buffers_.GiveBack(std::move(own));
   return error;
 }
 

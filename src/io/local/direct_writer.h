@@ -2,9 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
-#include <list>
 #include <memory>
-#include <mutex>
 #include <span>
 
 #include "base/memory.h"
@@ -27,8 +25,7 @@ class DirectWriter {
 
  private:
   Descriptor file_;
-  std::mutex mutex_;
-  std::list<Scratch> idle_;  // The disk takes only aligned memory, so the bytes pass through these.
+  ScratchPool buffers_;  // The disk takes only aligned memory, so the bytes pass through these.
 };
 
 }  // namespace tensorhaul::io

@@ -89,7 +89,7 @@ class _Handler(BaseHTTPRequestHandler):
                 time.sleep(max(start + stop / self.server.rate - time.monotonic(), 0))
 
     def _serve(self):
-        body = bytearray(int(self.headers.get("Content-Length", 0)))
+        body = self.server.memory_for(self.path, int(self.headers.get("Content-Length", 0)))
         for part in self._paced(len(body)):
             if self.rfile.readinto(memoryview(body)[part]) < part.stop - part.start:
                 raise ConnectionResetError
@@ -321,6 +321,9 @@ class MockServer(ThreadingHTTPServer):
         if request.method == "DELETE":
             return Answer(204)
         return Answer(body=xml("CompleteMultipartUploadResult", f"<ETag>{stored.etag}</ETag>"))
+
+    def memory_for(self, target, size):
+        return bytearray(size)
 
     def join(self, parts):
         return b"".join(parts)

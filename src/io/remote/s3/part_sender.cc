@@ -9,7 +9,7 @@
 namespace tensorhaul::io {
 namespace {
 
-constexpr int64_t kMostBytesInFlight = int64_t{128} << 20;
+constexpr int64_t kMostBytesInFlight = int64_t{160} << 20;
 
 }  // namespace
 
@@ -26,15 +26,7 @@ std::unique_lock<std::mutex> PartSender::Await(const IsReady& is_ready) {
   return lock;
 }
 
-PartSender::Buffer PartSender::TakeBuffer() {
-  const std::scoped_lock lock(mutex_);
-  if (idle_.empty()) return Buffer(1);
-  Buffer taken;
-  taken.splice(taken.end(), idle_, idle_.begin());
-  return taken;
-}
-
-void PartSender::Start(Buffer buffer, int64_t bytes, std::function<void()> send) {
+void PartSender::Start(Scratch buffer, int64_t bytes, std::function<void()> send) {
   const int64_t most = RequestsInFlight();
   const auto lock = Await([&] {
     // Even the largest parts go two at a time.
@@ -50,7 +42,7 @@ void PartSender::Start(Buffer buffer, int64_t bytes, std::function<void()> send)
   bytes_in_flight_ += bytes;
 }
 
-void PartSender::Run(Buffer buffer, int64_t bytes, const std::function<void()>& send) {
+void PartSender::Run(Scratch buffer, int64_t bytes, const std::function<void()>& send) {
   std::exception_ptr failure;
   try {
     const ScopedPoll poll([&] {
@@ -60,9 +52,9 @@ void PartSender::Run(Buffer buffer, int64_t bytes, const std::function<void()>& 
   } catch (...) {
     failure = std::current_exception();
   }
+  buffers_.GiveBack(std::move(buffer));
   const std::scoped_lock lock(mutex_);
   if (!failure_) failure_ = failure;
-  idle_.splice(idle_.end(), buffer);
   --parts_in_flight_;
   bytes_in_flight_ -= bytes;
   part_ended_.notify_all();

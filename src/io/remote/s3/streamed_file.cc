@@ -61,7 +61,7 @@ class StreamedFile final : public OutputFile {
   struct Part {
     int64_t filled = 0;
     std::vector<std::pair<int64_t, std::string>> early{};  // What came before it had memory.
-    PartSender::Buffer buffer{};
+    Scratch buffer{};
     std::byte* memory = nullptr;
   };
 
@@ -77,7 +77,7 @@ class StreamedFile final : public OutputFile {
         return;
       }
       part.buffer = owner_.sender.TakeBuffer();
-      part.memory = part.buffer.front().Get(part_bytes_);
+      part.memory = part.buffer.Get(part_bytes_);
       for (const auto& [at, text] : std::exchange(part.early, {})) {
         std::ranges::copy(AsBytes(text), part.memory + at);
       }
@@ -88,7 +88,7 @@ class StreamedFile final : public OutputFile {
     part.filled += std::ssize(bytes);
     if (part.filled < size) return;
     const std::span<const std::byte> whole(part.memory, size);
-    PartSender::Buffer buffer = std::move(part.buffer);
+    Scratch buffer = std::move(part.buffer);
     filling_.erase(index);
     lock.unlock();
     owner_.sender.Start(std::move(buffer), size,
