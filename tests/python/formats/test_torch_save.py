@@ -37,7 +37,8 @@ def views_of_one_storage(draw):
     shape = draw(st.lists(st.integers(0, 5), max_size=4))
     base = random_bits(shape, draw(st.sampled_from(DTYPES)))
     if base.is_complex():
-        base = base.nan_to_num()
+        # The sign that torch gives a negated complex zero depends on its place in the tensor.
+        base = base.nan_to_num(nan=1.0)
     views = []
     for _ in range(draw(st.integers(1, 3))):
         view = base.permute(draw(st.permutations(range(base.dim()))))
