@@ -63,6 +63,7 @@ Value ValueOf(nb::handle described);
 void BindActivations(nb::module_& module);
 void BindBatches(nb::module_& module);
 void BindCheckpoint(nb::module_& module);
+void BindDropIns(nb::module_& module);
 void BindPack(nb::module_& module);
 void BindRemote(nb::module_& module);
 void BindRuns(nb::module_& module);

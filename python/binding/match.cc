@@ -73,6 +73,7 @@ auto HeldByDTensor(const Sharding& spelled, const Dims& shard_order) {
 
 void BindMatch(nb::module_& module) {
   module.def("subtree", &internal::Subtree, "checkpoint"_a, "path"_a, Released());
+  module.def("selected", &internal::Selected, "checkpoint"_a, "path"_a, Released());
   module.def(
       "with_adapter",
       [](const Checkpoint& checkpoint, const Path& adapter, std::optional<int> threads) {

@@ -95,4 +95,5 @@ NB_MODULE(_core, module) {
   BindSave(module);
   BindRuns(module);
   BindRemote(module);
+  BindDropIns(module);
 }

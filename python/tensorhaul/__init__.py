@@ -59,7 +59,7 @@ __all__ = [
     "save_async",
 ]
 
-_MODULES = ("dcp", "ptq_io", "serial_utils", "sharding", "transformers", "views")
+_MODULES = ("dcp", "ptq_io", "safetensors", "serial_utils", "sharding", "transformers", "views")
 
 # Pickles and tracebacks then name no private module.
 for _name in __all__:
@@ -67,7 +67,7 @@ for _name in __all__:
 
 
 if _typing.TYPE_CHECKING:
-    from . import dcp, ptq_io, serial_utils, sharding, transformers, views  # noqa: F401
+    from . import dcp, ptq_io, safetensors, serial_utils, sharding, transformers, views  # noqa: F401
 else:
 
     def __getattr__(name: str) -> object:

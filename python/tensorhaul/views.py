@@ -18,7 +18,9 @@ __all__ = ["concatenate", "reshape", "split", "stack", "transpose", "unstack"]
 
 def _lazy(view: _core.View, like: LazyTensor) -> LazyTensor:
     name = view.info().name
-    return LazyTensor(_core.compose([(name, view)]), name, like._framework, like._threads)
+    return LazyTensor(
+        _core.compose([(name, view)]), name, like._framework, like._threads, like._device
+    )
 
 
 def stack(tensors: Iterable[LazyTensor], dim: int = 0) -> LazyTensor:

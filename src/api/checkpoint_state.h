@@ -22,6 +22,8 @@ struct tensorhaul::Checkpoint::State {
   std::vector<views::LogicalTensor> tensors;
   // The tensors were picked or renamed, so the source's tree and stored form are not theirs.
   bool is_composed;
+  // If they are all of the source's under this dotted path, the tree is what lies there.
+  std::string selected;
   std::vector<TensorInfo> infos;  // In the same order.
   FlatMap<std::string_view, size_t> positions;
 };

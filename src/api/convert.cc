@@ -5,6 +5,7 @@
 #include "api/output/pipeline.h"
 #include "base/fail.h"
 #include "base/text.h"
+#include "catalog/value_tree.h"
 
 namespace tensorhaul {
 namespace {
@@ -39,12 +40,16 @@ WriteResult Convert(const std::filesystem::path& source, const std::filesystem::
 WriteResult ConvertCheckpoint(const Checkpoint& source, const std::filesystem::path& destination,
                               const ConvertOptions& options) {
   const Checkpoint::State& state = source.state();
-  api::OpenedCheckpoint opened = state.is_composed
+  ConvertOptions all = options;
+  if (!state.selected.empty()) {
+    all.select = options.select.empty() ? state.selected : JoinPath(state.selected, options.select);
+  }
+  api::OpenedCheckpoint opened = state.is_composed && state.selected.empty()
                                      ? api::OpenedCheckpoint::OfViews(state.tensors, *state.source)
                                      : *state.source;
   if (!options.config_from.empty()) opened.TakeConfigFrom(io::Locate(options.config_from));
-  api::Conversion conversion(std::move(opened), io::Locate(destination), options);
-  return Write(conversion, options);
+  api::Conversion conversion(std::move(opened), io::Locate(destination), all);
+  return Write(conversion, all);
 }
 
 }  // namespace tensorhaul

@@ -11,7 +11,8 @@ namespace tensorhaul {
 
 Value TreeOf(const Checkpoint& checkpoint) {
   const auto& saved = checkpoint.state().source->catalog.tree;
-  if (saved == nullptr || checkpoint.state().is_composed) {
+  const std::string& selected = checkpoint.state().selected;
+  if (saved == nullptr || (checkpoint.state().is_composed && selected.empty())) {
     Value flat = Value::Dict();
     flat.items.reserve(2 * checkpoint.tensors().size());
     for (const TensorInfo& info : checkpoint.tensors()) {
@@ -23,6 +24,7 @@ Value TreeOf(const Checkpoint& checkpoint) {
   const bool dequantized = std::ranges::any_of(
       checkpoint.tensors(), [](const TensorInfo& info) { return !info.scheme.empty(); });
   Value tree = dequantized ? source.DequantizedTree() : *saved;
+  if (!selected.empty()) tree = SelectSubtree(tree, selected);
   std::vector<std::string> names;
   for (const TensorInfo& info : checkpoint.tensors()) names.push_back(info.name);
   KeepTensors(tree, names);

@@ -121,6 +121,11 @@ const Writer& ChooseWriter(const io::Location& path, std::optional<Format> forma
   return *chosen;
 }
 
+const Writer& SafetensorsFileWriter() {
+  const auto is_it = [](const Row& row) { return row.writer.lay_out == LayOutSafetensorsFile; };
+  return std::ranges::find_if(kWriters, is_it)->writer;
+}
+
 }  // namespace formats
 
 Format ParseFormat(std::string_view name) {

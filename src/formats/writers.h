@@ -42,5 +42,7 @@ struct Writer {
 
 // The writer for an output of this name. Without a format, the name decides that too.
 const Writer& ChooseWriter(const io::Location& path, std::optional<Format> format);
+// The writer of one safetensors file, whatever it is called.
+const Writer& SafetensorsFileWriter();
 
 }  // namespace tensorhaul::formats

@@ -19,6 +19,10 @@ namespace tensorhaul::internal {
 // The tensors under a dotted path, with that taken off their names. Throws if there are none.
 Checkpoint Subtree(const Checkpoint& checkpoint, const std::string& path);
 
+// The same for a checkpoint as it was opened, but with the values there that are no tensors. Throws
+// if there is nothing at all.
+Checkpoint Selected(const Checkpoint& checkpoint, const std::string& path);
+
 // The checkpoint with a PEFT LoRA merged into it. Its warnings include the earlier ones.
 Checkpoint WithAdapter(const Checkpoint& checkpoint, const std::filesystem::path& adapter,
                        const JobOptions& job);

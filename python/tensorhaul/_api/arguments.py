@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import urllib.parse
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
 
 from .. import _core
@@ -56,6 +56,20 @@ def dtype_name(dtype: DTypeLike) -> str:
 def layout_option(layout: Path | None) -> str:
     """A layout's name or its table's file; empty if it is to be recognised."""
     return "" if layout is None else os.fsdecode(checked_path(layout, "layout"))
+
+
+def chosen_device(device: Any, map_location: Any) -> Any:
+    """`map_location` is torch.load's name for the device."""
+    if map_location is None:
+        return device
+    if callable(map_location) or isinstance(map_location, Mapping):
+        raise WrongTypeError(
+            f"map_location is one device, not a {type(map_location).__name__}, since where a "
+            "tensor was saved from is not read; without it, all come to the CPU"
+        )
+    if str(device) not in ("cpu", str(map_location)):
+        raise InvalidArgumentError(f"device is {device!r}, but map_location is {map_location!r}")
+    return map_location
 
 
 def byte_count(size: Size) -> int:

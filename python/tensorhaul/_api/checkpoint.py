@@ -12,7 +12,15 @@ from .._arrays.transfer import Read, fill, framework_dtype
 from .._dist.placements import Sharding
 from .._errors import InvalidArgumentError, NoSuchTensorError, WrongTypeError, warn
 from . import indexing
-from .arguments import BlockSize, DTypeLike, Path, checked_path, dtype_name, source_options
+from .arguments import (
+    BlockSize,
+    DTypeLike,
+    Path,
+    checked_path,
+    chosen_device,
+    dtype_name,
+    source_options,
+)
 from .indexing import Ranges
 
 
@@ -20,8 +28,14 @@ class LazyTensor:
     """A tensor that is still on disk. Any number of threads may read it at once."""
 
     def __init__(
-        self, checkpoint: _core.Checkpoint, name: str, framework: str, threads: int | None
+        self,
+        checkpoint: _core.Checkpoint,
+        name: str,
+        framework: str,
+        threads: int | None,
+        device: Any = "cpu",
     ) -> None:
+        self._device = device
         self._index_dtype: DTypeLike | None = None
         self._checkpoint = checkpoint
         self._info = checkpoint.info(name)
@@ -98,8 +112,9 @@ class LazyTensor:
 
     def _read_new(self, ranges: Ranges | None, dtype: DTypeLike | None) -> Array:
         shape = self._info.shape if ranges is None else indexing.selected_shape(ranges)
-        out = frameworks.named(self._framework).empty(shape, self._dtype(dtype))
-        fill(self._checkpoint, [Read(self.name, out, ranges)], self._threads, fresh=True)
+        out = frameworks.named(self._framework).empty(shape, self._dtype(dtype), self._device)
+        if str(self._device) != "meta":
+            fill(self._checkpoint, [Read(self.name, out, ranges)], self._threads, fresh=True)
         return out
 
     def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
@@ -119,7 +134,10 @@ class LazyTensor:
 class Checkpoint(Mapping[str, LazyTensor]):
     """Maps dotted names to lazy tensors. Make one with `tensorhaul.open`."""
 
-    def __init__(self, core: _core.Checkpoint, framework: str, threads: int | None) -> None:
+    def __init__(
+        self, core: _core.Checkpoint, framework: str, threads: int | None, device: Any = "cpu"
+    ) -> None:
+        self._device = device
         self._open: _core.Checkpoint | None = core
         self._path = core.path
         self._framework = framework
@@ -147,7 +165,7 @@ class Checkpoint(Mapping[str, LazyTensor]):
     def __getitem__(self, name: str) -> LazyTensor:
         if not isinstance(name, str):
             raise NoSuchTensorError(f"{self._path}: there is no tensor {name!r}")
-        return LazyTensor(self._core, name, self._framework, self._threads)
+        return LazyTensor(self._core, name, self._framework, self._threads, self._device)
 
     def __contains__(self, name: object) -> bool:
         return isinstance(name, str) and name in self._core
@@ -207,9 +225,17 @@ def open_core(
     dequantize: bool,
     threads: int | None = None,
     merge_lora: Path | None = None,
+    select: str | None = None,
 ) -> _core.Checkpoint:
     """For the public functions: warnings point at their caller."""
-    core = open_quietly(path, source, dequantize, threads, merge_lora)
+    core = open_quietly(path, source, dequantize, threads, None if select else merge_lora)
+    if select:
+        core = _core.selected(core, select)
+    # An adapter has the names of the model, and not those of the run around it.
+    if select and merge_lora is not None:
+        if not dequantize:
+            raise InvalidArgumentError("merging an adapter dequantizes, so dequantize must be true")
+        core = _core.with_adapter(core, checked_path(merge_lora, "merge_lora"), threads)
     warn(core.warnings, stacklevel=3)
     return core
 
@@ -225,15 +251,19 @@ def open(
     variant: str | None = None,
     block_size: BlockSize = None,
     merge_lora: Path | None = None,
+    select: str | None = None,
+    map_location: Any = None,
 ) -> Checkpoint:
     """Opens a checkpoint file or folder, reading only its headers.
 
     With `dequantize`, each quantized weight is one floating tensor, decoded as it is read.
     `weights` and `variant` pick in a folder that holds several checkpoints, and `block_size` is the
     FP8 block where the config gives none. `merge_lora` is the folder of a PEFT LoRA, which is
-    merged into the weights as they are read.
+    merged into the weights as they are read. `select` names the subtree to show, and
+    `map_location` the device of the tensors that reads make.
     """
-    frameworks.check_name(framework)
+    framework = frameworks.full_name(framework)
+    device = chosen_device("cpu", map_location)
     options = source_options(weights, variant, block_size, verify)
-    core = open_core(path, options, dequantize, threads, merge_lora)
-    return Checkpoint(core, framework, threads)
+    core = open_core(path, options, dequantize, threads, merge_lora, select)
+    return Checkpoint(core, framework, threads, device)

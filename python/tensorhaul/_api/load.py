@@ -12,7 +12,7 @@ from .._arrays.frameworks import Array
 from .._arrays.transfer import Read, fill, framework_dtype
 from .._errors import InvalidArgumentError
 from .._pickled.values import Node, build_tree
-from .arguments import BlockSize, DTypeLike, Path, dtype_name, source_options
+from .arguments import BlockSize, DTypeLike, Path, chosen_device, dtype_name, source_options
 from .checkpoint import open_core
 
 
@@ -55,19 +55,24 @@ def load(
     weights: Path | None = None,
     variant: str | None = None,
     block_size: BlockSize = None,
+    select: str | None = None,
+    map_location: Any = None,
 ) -> Any:
     """Returns the tree as it was saved, with new tensors. `dtype` casts the floating ones.
 
     No pickle is run: an object of an unknown class comes back as an `Opaque`.
 
-    The other options are those of `open`.
+    With `select`, only that subtree is read and returned. `map_location` is torch's name for
+    `device`. The other options are those of `open`.
     """
+    framework = frameworks.full_name(framework)
+    device = chosen_device(device, map_location)
     arrays = frameworks.named(framework)
     cast = None if dtype is None else dtype_name(dtype)
     if cast is not None and not _core.is_floating(cast):
         raise InvalidArgumentError(f"dtype casts the floating tensors, so it cannot be {cast}")
     options = source_options(weights, variant, block_size, verify)
-    checkpoint = open_core(path, options, dequantize, threads)
+    checkpoint = open_core(path, options, dequantize, threads, select=select)
     aliases = _core.aliases_of(checkpoint, threads)
     loaded: dict[str, Array] = {}
     dtypes: dict[str, Any] = {}
@@ -84,7 +89,8 @@ def load(
             nothing = arrays.empty([0] * len(info.shape), dtypes[wanted])
             fill(checkpoint, [Read(name, nothing, [[] for _ in info.shape])], threads)
             raise
-    fill(checkpoint, ((name, array, None) for name, array in loaded.items()), threads, fresh=True)
+    if str(device) != "meta":
+        fill(checkpoint, ((name, out, None) for name, out in loaded.items()), threads, fresh=True)
     for name, alias in aliases.items():
         loaded[name] = _view(loaded[alias.base], checkpoint.info(name).shape, alias)
     if framework == "numpy":

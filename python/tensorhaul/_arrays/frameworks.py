@@ -159,15 +159,16 @@ class NumPy:
         return (array if dtype.itemsize > 8 else array.view(f"u{dtype.itemsize}")), dtype.name
 
 
-def check_name(framework: str) -> None:
-    if framework not in ("torch", "numpy"):
+def full_name(framework: str) -> str:
+    """Takes safetensors' short names too."""
+    if framework not in ("torch", "pt", "numpy", "np"):
         raise InvalidArgumentError(f"framework must be 'torch' or 'numpy', not {framework!r}")
+    return "torch" if framework in ("torch", "pt") else "numpy"
 
 
 @cache
 def named(framework: str) -> Framework:
-    check_name(framework)
-    if framework == "numpy":
+    if full_name(framework) == "numpy":
         return NumPy()
     try:
         return Torch()

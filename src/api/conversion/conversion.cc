@@ -181,17 +181,31 @@ std::optional<views::BlockLayout> Conversion::BlockLayoutOf(const LogicalTensor&
   return views::LayoutOf(*weights_.at(tensor.stored[0].get()));
 }
 
-void Conversion::AddAsStored(OutputSpec& output, const LogicalTensor& tensor, int64_t group) const {
+std::vector<LogicalTensor> Conversion::StoredPieces(const LogicalTensor& tensor) const {
   const quant::Weight& weight = *weights_.at(tensor.stored[0].get());
   try {
     std::vector<LogicalTensor> pieces = views::StoredForm(tensor, weight);
     for (size_t i = 0; i < pieces.size(); ++i) {
       pieces[i].name = quant::FollowRename(weight, *weight.stored[i], tensor.name, "");
-      output.Add(std::move(pieces[i]), weight.stored[i]->dtype, group);
+      pieces[i].dtype = weight.stored[i]->dtype;
+      pieces[i].role = i == 0 ? Role::kCodes : Role::kCompanion;
     }
+    return pieces;
   } catch (const Error& error) {
     throw Error(error.kind(), source_.catalog.path, error.what(), error.system_error());
   }
+}
+
+std::vector<LogicalTensor> Conversion::WrittenTensors() const {
+  std::vector<LogicalTensor> written;
+  for (const LogicalTensor& tensor : tensors_) {
+    if (IsQuantized(tensor) && !dequantize_) {
+      std::ranges::move(StoredPieces(tensor), std::back_inserter(written));
+    } else {
+      written.push_back(tensor);
+    }
+  }
+  return written;
 }
 
 void Conversion::AddTensors(OutputSpec& output) {
@@ -200,7 +214,7 @@ void Conversion::AddTensors(OutputSpec& output) {
     output.parameters += ElementCount(tensor.declared_shape());
     ++group;
     if (IsQuantized(tensor) && !dequantize_) {
-      AddAsStored(output, tensor, group);
+      for (const LogicalTensor& piece : StoredPieces(tensor)) output.Add(piece, piece.dtype, group);
       continue;
     }
     DType dtype =

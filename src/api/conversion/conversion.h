@@ -31,7 +31,10 @@ class Conversion {
 
   const OpenedCheckpoint& source() const { return source_; }
   const Destination& target() const { return target_; }
+  bool dequantizes() const { return dequantize_; }
 
+  // The output's tensors, before any is cast or quantized, and before a tied head is left out.
+  std::vector<views::LogicalTensor> WrittenTensors() const;
   // Call it once. This must outlive the writing of the result.
   OutputSpec MakeOutputSpec();
 
@@ -49,7 +52,8 @@ class Conversion {
   std::vector<views::LogicalTensor> Filter();
   void CheckNotEmpty();
   void WarnIfNothingIsQuantized();
-  void AddAsStored(OutputSpec& output, const views::LogicalTensor& tensor, int64_t group) const;
+  // The codes and scales of a weight that stays quantized, under their new names.
+  std::vector<views::LogicalTensor> StoredPieces(const views::LogicalTensor& tensor) const;
   void AddTensors(OutputSpec& output);
   void AddConfig(OutputSpec& output, bool with_config);
   void RenameModules(OutputSpec& output, quant::Config& config);

@@ -11,6 +11,7 @@
 #include "api/ties.h"
 #include "api/view.h"
 #include "base/fail.h"
+#include "catalog/value_tree.h"
 #include "model/architecture.h"
 #include "model/families.h"
 #include "model/names.h"
@@ -138,6 +139,18 @@ Checkpoint Subtree(const Checkpoint& checkpoint, const std::string& path) {
   std::vector<LogicalTensor> tensors = checkpoint.state().tensors;
   model::KeepSubtree(tensors, path, checkpoint.path().string());
   return api::Composed(checkpoint.state().source, std::move(tensors));
+}
+
+Checkpoint Selected(const Checkpoint& checkpoint, const std::string& path) {
+  const Checkpoint::State& whole = checkpoint.state();
+  const auto& saved = whole.source->catalog.tree;
+  const Value part = saved ? SelectSubtree(*saved, path) : Value::Dict();
+  const bool has_only_values = !HoldsTensor(part) && !(part.is_dict() && part.items.empty());
+  std::vector<LogicalTensor> tensors;
+  if (!has_only_values) tensors = Subtree(checkpoint, path).state().tensors;
+  auto state = std::make_shared<Checkpoint::State>(whole.source, std::move(tensors), true);
+  state->selected = path;
+  return Checkpoint(std::move(state));
 }
 
 Checkpoint WithAdapter(const Checkpoint& checkpoint, const std::filesystem::path& adapter,

@@ -9,10 +9,14 @@
 
 namespace tensorhaul::api {
 
-Destination::Destination(io::Location path, std::optional<Format> format, Replace replace,
+Destination::Destination(const io::Location& path, std::optional<Format> format, Replace replace,
+                         const Catalog* source)
+    : Destination(path, formats::ChooseWriter(path, format), replace, source) {}
+
+Destination::Destination(io::Location path, const formats::Writer& writer, Replace replace,
                          const Catalog* source)
     : path_(std::move(path)),
-      writer_(&formats::ChooseWriter(path_, format)),
+      writer_(&writer),
       replace_(replace),
       brings_config_(source != nullptr && !source->config.is_null()) {
   path_.store().Recover(path_.key(), writer_->kind);

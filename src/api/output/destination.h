@@ -21,7 +21,10 @@ class Destination {
 
   // Recovers what killed runs left there, then throws if what is there may not be replaced.
   // It is never allowed to be, or to contain, the `source` or any of its files.
-  Destination(io::Location path, std::optional<Format> format, Replace replace,
+  Destination(const io::Location& path, std::optional<Format> format, Replace replace,
+              const Catalog* source = nullptr);
+  // The same with a writer that the path's name does not choose.
+  Destination(io::Location path, const formats::Writer& writer, Replace replace,
               const Catalog* source = nullptr);
 
   const io::Location& path() const { return path_; }

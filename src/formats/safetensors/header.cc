@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
 
 #include "base/dtypes.h"
 #include "base/fail.h"
@@ -79,16 +80,21 @@ std::map<std::string, std::string> ParseMetadata(dom::element value, const std::
   return metadata;
 }
 
+std::vector<size_t> OrderByOffset(const std::vector<Entry>& entries) {
+  std::vector<size_t> order(entries.size());
+  std::iota(order.begin(), order.end(), 0);
+  std::ranges::sort(order, {},
+                    [&](size_t i) { return std::tuple(entries[i].begin, entries[i].end, i); });
+  return order;
+}
+
 // The tensors must lie end to end, as the reference reader demands.
-void CheckRanges(const std::vector<Entry>& entries, int64_t data_start, const io::Source& source,
-                 bool ends_source) {
-  std::vector<const Entry*> sorted(entries.size());
-  std::ranges::transform(entries, sorted.begin(), [](const Entry& entry) { return &entry; });
-  std::ranges::sort(sorted, {},
-                    [](const Entry* entry) { return std::pair(entry->begin, entry->end); });
+void CheckRanges(const std::vector<Entry>& entries, std::span<const size_t> by_offset,
+                 int64_t data_start, const io::Source& source, bool ends_source) {
   const int64_t available = source.size() - data_start;
   int64_t end = 0;
-  for (const Entry* entry : sorted) {
+  for (const size_t position : by_offset) {
+    const Entry* const entry = &entries[position];
     if (entry->begin != end) {
       Fail(ErrorKind::kCorrupt, source.name(), "tensor {} {}", Quoted(entry->name),
            entry->begin < end ? "overlaps another" : "follows bytes that belong to no tensor");
@@ -159,6 +165,7 @@ Header ReadHeader(const io::SourcePtr& source, int64_t start, bool ends_source) 
   for (const auto [name, fields] : root) {
     if (name == kMetadataKey) {
       header.metadata = ParseMetadata(fields, path);
+      header.has_metadata = !fields.is_null();
       continue;
     }
     // Of repeated names the last counts, as in the reference reader.
@@ -167,7 +174,8 @@ Header ReadHeader(const io::SourcePtr& source, int64_t start, bool ends_source) 
     entries[*found] = ParseEntry(name, fields, path);
   }
   const int64_t data_start = start + kLengthBytes + length;
-  CheckRanges(entries, data_start, *source, ends_source);
+  header.by_offset = OrderByOffset(entries);
+  CheckRanges(entries, header.by_offset, data_start, *source, ends_source);
   header.tensors.reserve(entries.size());
   for (Entry& entry : entries)
     header.tensors.push_back(ToStored(std::move(entry), source, data_start));

@@ -11,7 +11,9 @@ namespace tensorhaul::formats::safetensors {
 
 struct Header {
   std::vector<StoredTensor> tensors;  // In the header's order.
+  std::vector<size_t> by_offset;      // Their positions, in the order of their bytes.
   std::map<std::string, std::string> metadata;
+  bool has_metadata = false;  // Even if it is empty.
 };
 
 // Parses and validates the safetensors image that begins at `start`. If `ends_source`, no byte may

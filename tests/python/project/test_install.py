@@ -48,6 +48,11 @@ def check_pip_install(requirement, folder):
     version = run("venv/bin/python", "-m", "tensorhaul", "--version", cwd=folder)
     assert version == cli("--version").stdout
     assert list(folder.glob("venv/lib/*/site-packages/tensorhaul/_core.pyi"))
+    plug_in = (
+        "import importlib.metadata as m; [e] = m.entry_points(group='vllm.general_plugins');"
+        "print(e.name, e.load().__name__)"
+    )
+    assert run("venv/bin/python", "-c", plug_in, cwd=folder) == "tensorhaul register\n"
 
 
 def test_a_cmake_project_builds_against_the_installed_library(tmp_path):

@@ -27,6 +27,7 @@ NAMES = {
         torch_save_to_dcp""",
     ".ptq_io": """ActivationReader ActivationWriter load_ptq_inps load_ptq_kwargs record_inputs
         save_ptq_inps save_ptq_kwargs""",
+    ".safetensors": "SafetensorError safe_open",
     ".serial_utils": """batch_decode_from batch_encode_into calc_packed_size decode encode pack_into
         unpack_from""",
     ".sharding": "DtensorShardOperation",
@@ -88,6 +89,7 @@ def test_the_dcp_drop_ins_take_what_torchs_take(name):
 def test_modules_come_on_first_use_and_without_torch():
     script = (
         "import sys, tensorhaul as t; t.views, t.sharding, t.serial_utils, t.ptq_io;"
+        "t.safetensors.numpy;"
         "print('torch' in sys.modules, hasattr(t, 'nothing'))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "False False\n"

@@ -1,7 +1,6 @@
-#include "tensorhaul/internal/drop_in.h"
-
 #include "api/checkpoint_state.h"
 #include "io/store.h"
+#include "tensorhaul/internal/drop_in.h"
 
 namespace tensorhaul::internal {
 namespace {

@@ -1,0 +1,84 @@
+#include "common.h"
+#include "tensorhaul/internal/safetensors_file.h"
+#include "tensorhaul/internal/serving.h"
+
+namespace tensorhaul::binding {
+namespace {
+
+using internal::SafetensorsFile;
+using internal::SafetensorsMetadata;
+using internal::ServedModel;
+using ViewsByName = std::vector<std::pair<std::string, View>>;
+
+nb::bytes SaveToBytes(const ViewsByName& tensors, const SafetensorsMetadata& metadata) {
+  internal::SharedBytes file;
+  {
+    const nb::gil_scoped_release released;
+    file = internal::SaveSafetensorsBytes(tensors, metadata, MakeJob({}));
+  }
+  return nb::bytes(file.bytes.data(), file.bytes.size());
+}
+
+void BindSafetensors(nb::module_& module) {
+  nb::class_<SafetensorsFile>(module, "SafetensorsFile")
+      .def_static(
+          "open", [](const Path& path) { return internal::OpenSafetensorsFile(path, MakeJob({})); },
+          "path"_a, Released())
+      .def_static(
+          "of_bytes",
+          [](const nb::bytes& data) {
+            return internal::OpenSafetensorsBytes(
+                {static_cast<const std::byte*>(data.data()), data.size()});
+          },
+          "data"_a, nb::keep_alive<0, 1>())
+      .def_ro("checkpoint", &SafetensorsFile::checkpoint)
+      .def_ro("metadata", &SafetensorsFile::metadata);
+  module.def("safetensors_entry", internal::SafetensorsEntry, "info"_a);
+  module.def(
+      "save_safetensors_file",
+      [](const ViewsByName& tensors, const SafetensorsMetadata& metadata, const Path& path) {
+        internal::SaveSafetensorsFile(tensors, metadata, path, MakeJob({}));
+      },
+      "tensors"_a, "metadata"_a.none(), "path"_a, Released());
+  module.def("save_safetensors_bytes", SaveToBytes, "tensors"_a, "metadata"_a.none());
+}
+
+std::vector<std::pair<nb::str, nb::bytes>> SideFilesOf(const Path& path,
+                                                       const SourceOptions& source) {
+  std::map<std::string, std::string> texts;
+  {
+    const nb::gil_scoped_release released;
+    texts = internal::ReadSideFiles(path, source, MakeJob({}));
+  }
+  std::vector<std::pair<nb::str, nb::bytes>> files;
+  files.reserve(texts.size());
+  for (const auto& [name, text] : texts) {
+    files.emplace_back(AsStr(name), nb::bytes(text.data(), text.size()));
+  }
+  return files;
+}
+
+void BindServing(nb::module_& module) {
+  nb::enum_<ServedModel::Head>(module, "Head")
+      .value("TIED", ServedModel::Head::kTied)
+      .value("OWN", ServedModel::Head::kOwn)
+      .value("UNKNOWN", ServedModel::Head::kUnknown);
+  module.def(
+      "open_to_serve",
+      [](const Path& path, ConvertOptions options, bool is_quantized, ServedModel::Head head,
+         std::optional<int> threads) {
+        options.job = MakeJob(threads);
+        return internal::OpenToServe(path, std::move(options), {is_quantized, head});
+      },
+      "path"_a, "options"_a, "is_quantized"_a, "head"_a, "threads"_a.none(), Released());
+  module.def("side_files_of", SideFilesOf, "path"_a, "source"_a);
+}
+
+}  // namespace
+
+void BindDropIns(nb::module_& module) {
+  BindSafetensors(module);
+  BindServing(module);
+}
+
+}  // namespace tensorhaul::binding

@@ -1,0 +1,1 @@
+"""What an inference server's loader needs, whichever server it is."""
