@@ -285,12 +285,24 @@ def packed_seeds() -> None:
         "plain": {"a": [None, True, -1, 2**63, 0.5, "é", b"\0"], 1: {}},
         "tensors": [torch.rand(2, 3), torch.tensor(1).bfloat16(), np.ones(2, ">f4")],
         "nested": torch.nested.nested_tensor(parts, layout=torch.jagged),
+        "ragged": torch.nested.nested_tensor_from_jagged(
+            torch.ones(2, 3), torch.tensor([0, 1, 3]), jagged_dim=2
+        ),
+        "strings": np.array(["a", [1]], object),
         "numpy": [np.float16(1), np.datetime64(1, "ms"), np.array(["a"]), np.zeros(1, "M8[s]")],
         "objects": [argparse.Namespace(a=1), len, 1j],
     }
     for name, value in values.items():
         write("packed", name, *map(bytes, serial_utils.encode(value)), b"")
     write("packed", "buffer", (DATA / "packed-v1.bin").read_bytes())
+
+
+def calls_seeds() -> None:
+    index = (DATA / "calls-v1/calls-layers.0.json").read_bytes()
+    fields = json.loads(index)
+    data = (DATA / "calls-v1" / fields["data"]).read_bytes()
+    for number, (offset, size, _) in enumerate(fields["calls"]):
+        write("calls", f"call-{number}", index, data[offset : offset + size])
 
 
 def main() -> None:
@@ -307,6 +319,7 @@ def main() -> None:
     quantization_seeds()
     model_seeds()
     packed_seeds()
+    calls_seeds()
 
 
 if __name__ == "__main__":

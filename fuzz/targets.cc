@@ -12,6 +12,7 @@
 #include "base/fail.h"
 #include "base/little_endian.h"
 #include "base/text.h"
+#include "extras/calls/layout.h"
 #include "formats/containers/zip/reader.h"
 #include "formats/dcp/reader.h"
 #include "formats/registry.h"
@@ -21,7 +22,7 @@
 #include "io/memory_store.h"
 #include "model/layouts/apply.h"
 #include "model/lora/merge.h"
-#include "tensorhaul/pack.h"
+#include "tensorhaul/internal/pack.h"
 
 namespace tensorhaul::fuzz {
 namespace {
@@ -186,10 +187,16 @@ struct Toucher {
   }
   void operator()(const pack::Nested& nested) const {
     std::ranges::for_each(nested.components, *this);
+    const internal::JaggedLayout layout = internal::LayOutJagged(nested);
+    size_t size = 0;
+    for (const pack::Array& component : nested.components) size += component.bytes.size();
+    std::vector<std::byte> values(size);
+    internal::JoinComponents(nested, layout, values, {.threads = 1});
   }
   void operator()(const pack::Pickle& pickle) const {
     (*this)(pickle.bytes);
     pickle.TypeName();
+    internal::InertValueOf(pickle);
   }
 };
 
@@ -201,6 +208,24 @@ void Packed(std::string_view input) {
   }
   const std::vector<pack::Bytes> frames(copies.begin(), copies.end());
   std::visit(Toucher(), (frames.size() > 1 ? pack::Decode(frames) : pack::Unpack(frames[0])).value);
+}
+
+// A module's index, and then the record of one call.
+void Calls(std::string_view input) {
+  const auto parts = Split(input);
+  const auto store = io::MakeMemoryStore();
+  const auto output = store->Begin("index", io::Output::Kind::kFile);
+  const auto file = output->Create({});
+  file->WriteAt(0, io::AsBytes(parts[0]));
+  file->Finish();
+  output->Publish({});
+  Accepts([&] { calls::Index::Read({*store, "index"}); });
+  for (const auto& entry : calls::Record::Parse(parts.back(), *MakeSource("x", 4096)).tensors) {
+    if (ElementCount(entry.shape) == 0) continue;
+    Require(
+        StridedExtent(entry.shape, entry.strides) * ElementSize(entry.dtype) == entry.elements.size,
+        "a tensor's strides span its bytes");
+  }
 }
 
 struct Target {
@@ -217,6 +242,7 @@ constexpr auto kTargets = std::to_array<Target>({
     {"quantization", Quantization},
     {"model", Model},
     {"packed", Packed},
+    {"calls", Calls},
 });
 
 const Target& ChosenTarget() {

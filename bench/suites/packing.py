@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from tensordict import TensorDict
 
 from harness import (
     MEMORY_COPY,
@@ -55,6 +56,27 @@ def small_samples() -> Iterator[Row]:
     yield from versus(work, best(serial_utils), {PEER: best(original)})
 
 
+def ragged_batch() -> Iterator[Row]:
+    offsets = torch.cat(
+        [torch.zeros(1, dtype=torch.int64), torch.randint(64, 1024, (1024,)).cumsum(0)]
+    )
+    count = int(offsets[-1])
+    fields = {name: torch.randint(50_000, (count,)) for name in ("ids", "positions", "mask")}
+    fields |= {name: torch.randn(count) for name in ("old", "new", "advantages")}
+    nested = {n: torch.nested.nested_tensor_from_jagged(v, offsets) for n, v in fields.items()}
+    batch = TensorDict(nested, batch_size=[1024])
+    allocate = pool(64 << 20)
+
+    def round_trip(module: Any) -> TensorDict:
+        buffers, _ = module.batch_encode_into([batch], allocate, num_workers=THREADS)
+        return module.batch_decode_from(buffers)[0]
+
+    check_equal({name: it.values() for name, it in round_trip(serial_utils).items()}, fields)
+    ours, theirs = (best_seconds(lambda m=m: round_trip(m)) for m in (serial_utils, original))
+    work = "Encode and decode a `TensorDict` of 1,024 sequences of 64 to 1,023 in 6 jagged fields"
+    yield from versus(work, ours, {PEER: theirs})
+
+
 def large_tensors() -> Iterator[Row]:
     tensors = [torch.randn(8_000_000) for _ in range(16)]
     size = sum(tensor.nbytes for tensor in tensors)
@@ -72,4 +94,5 @@ def large_tensors() -> Iterator[Row]:
 
 def run(folder: Path) -> Iterator[Row]:
     yield from small_samples()
+    yield from ragged_batch()
     yield from large_tensors()

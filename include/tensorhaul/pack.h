@@ -2,6 +2,7 @@
 
 #include <cstddef>
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -41,6 +42,9 @@ struct TENSORHAUL_API Array {
 struct Nested {
   bool jagged = false;
   std::vector<Array> components{};
+  // The dimension of the components in which a jagged one's may differ. If it is absent, that is
+  // the one in which they do, or else the first.
+  std::optional<int64_t> ragged_dim{};
 };
 
 // A Python object that the format has no other way to hold. Loading it may run any code.
@@ -106,6 +110,8 @@ class TENSORHAUL_API Message {
   // The same for any dtype that the reader knows by name.
   Message& AddArray(const Array& array);
   Message& AddNested(std::span<const ConstTensorView> components, bool jagged);
+  // A jagged one that keeps its ragged dimension, even if its components are equally long.
+  Message& AddJagged(std::span<const ConstTensorView> components, int64_t ragged_dim);
 
   // The bytes that PackBatch writes. Throws kUnsupported if an offset or a size would reach 4 GiB.
   int64_t PackedSize() const;
@@ -126,6 +132,8 @@ class TENSORHAUL_API Message {
   std::string& Next(int64_t children = 0);
   void CheckComplete() const;
   int64_t AddPayload(const ConstTensorView& tensor);
+  Message& AddComponents(std::span<const ConstTensorView> components, bool jagged,
+                         int64_t ragged_dim);
 
   std::string head_;
   std::vector<Payload> payloads_;

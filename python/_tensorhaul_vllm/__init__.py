@@ -57,7 +57,7 @@ def _real() -> ModuleType:
 
 
 def _add_loader(loaders: Any) -> None:
-    class Loader(loaders.default_loader.DefaultModelLoader):  # type: ignore[misc, name-defined]
+    class Loader(loaders.default_loader.DefaultModelLoader):  # type: ignore[misc]
         """Stands for the real one, until one is made."""
 
         def __new__(cls, load_config: Any) -> Any:

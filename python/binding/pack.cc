@@ -1,5 +1,7 @@
 // Walks Python values into messages, and decoded items back into Python values.
 
+#include "tensorhaul/internal/pack.h"
+
 #include <algorithm>
 
 #include "pack_memory.h"
@@ -8,7 +10,7 @@ namespace tensorhaul::binding {
 namespace {
 
 // What the `adapt` hook makes of an object; tensorhaul._extras.packing.Form has the details.
-enum class Form { kSubstitute, kTensor, kArray, kNested, kPickle, kTimestamp };
+enum class Form { kSubstitute, kTensor, kArray, kNested, kPickle, kTimestamp, kJagged };
 
 struct TooDeep : std::exception {};
 
@@ -16,6 +18,8 @@ struct TooDeep : std::exception {};
 struct Loans {
   std::vector<nb::object> owners;
   bool any_read_only = false;
+  // The frames outlive the call, so torch may not move the tensors' memory.
+  bool are_lasting = false;
 };
 
 pack::Bytes BytesOf(nb::handle bytes) {
@@ -58,7 +62,7 @@ class Encoder {
     } else if (std::optional<Borrowed> array = exchange_.BorrowArray(value)) {
       message_.AddTensor(Keep(std::move(*array)), pack::ArrayKind::kNumPy);
     } else if (std::optional<Borrowed> tensor = exchange_.BorrowTensor(value)) {
-      message_.AddTensor(Keep(std::move(*tensor)));
+      message_.AddTensor(KeepTensor(value, std::move(*tensor)));
     } else {
       AddAdapted(exchange_.hooks().attr("adapt")(value), depth);
     }
@@ -145,7 +149,8 @@ class Encoder {
         message_.AddTensor(Dense(first));
         break;
       case Form::kArray: {
-        Memory memory = exchange_.BorrowBytes(first, "array", 0);
+        Memory memory =
+            exchange_.BorrowBytes(first, "array", 0, loans_.are_lasting ? &anchors_ : nullptr);
         const bool is_torch = nb::cast<bool>(adapted[4]);
         message_.AddArray({is_torch ? pack::ArrayKind::kTorch : pack::ArrayKind::kNumPy,
                            nb::cast<std::string>(adapted[2]), nb::cast<Dims>(adapted[3]),
@@ -156,7 +161,17 @@ class Encoder {
       case Form::kNested: {
         std::vector<ConstTensorView> components;
         for (const nb::handle component : first) components.push_back(Dense(component));
-        message_.AddNested(components, nb::cast<bool>(adapted[2]));
+        if (adapted[2].is_none()) {
+          message_.AddNested(components, /*jagged=*/false);
+        } else {
+          message_.AddJagged(components, nb::cast<int64_t>(adapted[2]));
+        }
+        break;
+      }
+      case Form::kJagged: {
+        const auto dim = nb::cast<int64_t>(adapted[3]);
+        message_.AddJagged(internal::SplitJagged(Dense(first), dim, nb::cast<Dims>(adapted[2])),
+                           dim);
         break;
       }
       case Form::kPickle:
@@ -172,7 +187,12 @@ class Encoder {
     std::optional<Borrowed> borrowed = exchange_.BorrowTensor(tensor);
     if (!borrowed)
       throw Error(ErrorKind::kUnsupported, "", "torch cannot export a tensor's memory");
-    return Keep(std::move(*borrowed));
+    return KeepTensor(tensor, std::move(*borrowed));
+  }
+
+  ConstTensorView KeepTensor(nb::handle tensor, Borrowed borrowed) {
+    if (loans_.are_lasting) loans_.owners.push_back(anchors_.Of(tensor));
+    return Keep(std::move(borrowed));
   }
 
   ConstTensorView Keep(Borrowed borrowed) {
@@ -183,14 +203,24 @@ class Encoder {
 
   Exchange& exchange_;
   Loans& loans_;
+  Anchors anchors_{exchange_};
   pack::Message message_;
+};
+
+// What holds for all the values of one call.
+struct Decoding {
+  bool allow_pickle = false;
+  bool copy = false;
+  // Jagged tensors with equal offsets get one tensor of them, without which they cannot be
+  // combined.
+  std::map<Dims, nb::object> offsets{};
 };
 
 // A visitor of items whose bytes lie in `memories`: one packed buffer, or one for each frame.
 class Decoder {
  public:
-  Decoder(Exchange& exchange, std::span<const Memory> memories, bool allow_pickle)
-      : exchange_(exchange), memories_(memories), allow_pickle_(allow_pickle) {}
+  Decoder(Exchange& exchange, std::span<const Memory> memories, Decoding& decoding)
+      : exchange_(exchange), memories_(memories), decoding_(decoding) {}
 
   nb::object Make(const pack::Item& item) { return std::visit(*this, item.value); }
 
@@ -205,7 +235,9 @@ class Decoder {
     return Hook("make_datetime")(time.seconds, time.nanoseconds);
   }
   nb::object operator()(const pack::Array& array) {
-    return exchange_.Wrap(array, Holder(array.bytes));
+    if (!decoding_.copy) return exchange_.Wrap(array, Holder(array.bytes));
+    const Memory own = Memory::CopyOf(array.bytes);
+    return exchange_.Wrap({array.kind, array.dtype, array.shape, own.bytes}, own);
   }
 
   nb::object operator()(const pack::List& items) {
@@ -230,13 +262,20 @@ class Decoder {
   }
 
   nb::object operator()(const pack::Nested& nested) {
+    if (nested.jagged) return MakeJagged(nested);
     nb::list components;
-    for (const pack::Array& component : nested.components) components.append((*this)(component));
-    return Hook("make_nested")(components, nested.jagged);
+    for (const pack::Array& component : nested.components) {
+      components.append(exchange_.Wrap(component, Holder(component.bytes)));
+    }
+    return Hook("make_strided")(components);
   }
 
   nb::object operator()(const pack::Pickle& pickle) {
-    if (allow_pickle_) return Hook("loads")(Holder(pickle.bytes).View(pickle.bytes));
+    if (decoding_.allow_pickle) return Hook("loads")(Holder(pickle.bytes).View(pickle.bytes));
+    if (const std::optional<Value> inert = internal::InertValueOf(pickle)) {
+      nb::object made = Hook("make_inert")(Describe(*inert, {}));
+      if (!made.is_none()) return made;
+    }
     throw Error(ErrorKind::kInvalidArgument, "",
                 "the value holds a pickled " + pickle.TypeName() +
                     ", and loading a pickle can run any code; "
@@ -245,6 +284,19 @@ class Decoder {
 
  private:
   nb::object Hook(const char* name) const { return exchange_.hooks().attr(name); }
+
+  nb::object MakeJagged(const pack::Nested& nested) {
+    const internal::JaggedLayout layout = internal::LayOutJagged(nested);
+    const nb::tuple made(Hook("empty_values")(nested.components[0].dtype, layout.shape));
+    const Memory values = exchange_.BorrowBytes(made[1], "values", 0);
+    {
+      const nb::gil_scoped_release released;
+      internal::JoinComponents(nested, layout, values.bytes, MakeJob(1));
+    }
+    nb::object& offsets = decoding_.offsets[layout.offsets];
+    if (!offsets.is_valid()) offsets = Hook("Offsets")(layout.offsets);
+    return offsets.attr("jagged")(made[0], layout.ragged_dim);
+  }
 
   nb::object MakeKey(const pack::Item& item) {
     const auto* const items = std::get_if<pack::List>(&item.value);
@@ -268,14 +320,15 @@ class Decoder {
 
   Exchange& exchange_;
   std::span<const Memory> memories_;
-  bool allow_pickle_;
+  Decoding& decoding_;
   size_t recent_ = 0;
 };
 
-std::vector<Memory> BorrowAll(Exchange& exchange, nb::handle objects, const char* role) {
+std::vector<Memory> BorrowAll(Exchange& exchange, nb::handle objects, const char* role,
+                              Anchors* anchors = nullptr) {
   std::vector<Memory> memories;
   for (const nb::handle object : objects) {
-    memories.push_back(exchange.BorrowBytes(object, role, memories.size()));
+    memories.push_back(exchange.BorrowBytes(object, role, memories.size(), anchors));
   }
   return memories;
 }
@@ -298,6 +351,7 @@ nb::list Encode(Exchange& exchange, nb::handle value) {
   };
   auto* const encoded = new Encoded;
   const nb::capsule owner(encoded, [](void* it) noexcept { delete static_cast<Encoded*>(it); });
+  encoded->loans.are_lasting = true;
   encoded->message = Encoder(exchange, encoded->loans).Encode(value);
   std::vector<pack::Bytes> frames;
   {
@@ -331,17 +385,23 @@ nb::tuple EncodeBatch(Exchange& exchange, nb::handle values, nb::handle allocate
   return nb::make_tuple(buffers, sizes);
 }
 
-nb::object Decode(Exchange& exchange, nb::handle frames, bool allow_pickle) {
-  const std::vector<Memory> memories = BorrowAll(exchange, frames, "frame");
-  return Decoder(exchange, memories, allow_pickle).Make(pack::Decode(Spans(memories)));
+nb::object Decode(Exchange& exchange, nb::handle frames, bool allow_pickle, bool copy) {
+  Anchors anchors(exchange);
+  Decoding decoding{allow_pickle, copy};
+  const std::vector<Memory> memories =
+      BorrowAll(exchange, frames, "frame", copy ? nullptr : &anchors);
+  return Decoder(exchange, memories, decoding).Make(pack::Decode(Spans(memories)));
 }
 
-nb::list DecodeBatch(Exchange& exchange, nb::handle buffers, bool allow_pickle) {
+nb::list DecodeBatch(Exchange& exchange, nb::handle buffers, bool allow_pickle, bool copy) {
+  Anchors anchors(exchange);
+  Decoding decoding{allow_pickle, copy};
   nb::list values;
   for (const nb::handle buffer : buffers) {
-    const Memory memory = exchange.BorrowBytes(buffer, "buffer", values.size());
+    const Memory memory =
+        exchange.BorrowBytes(buffer, "buffer", values.size(), copy ? nullptr : &anchors);
     values.append(About("buffer", values.size(), [&] {
-      return Decoder(exchange, {&memory, 1}, allow_pickle).Make(pack::Unpack(memory.bytes));
+      return Decoder(exchange, {&memory, 1}, decoding).Make(pack::Unpack(memory.bytes));
     }));
   }
   return values;
@@ -359,7 +419,8 @@ void PackFrames(Exchange& exchange, nb::handle buffer, nb::handle items) {
 }
 
 nb::list UnpackFrames(Exchange& exchange, nb::handle buffer) {
-  const Memory memory = exchange.BorrowBytes(buffer, "buffer", 0);
+  Anchors anchors(exchange);
+  const Memory memory = exchange.BorrowBytes(buffer, "buffer", 0, &anchors);
   nb::list frames;
   for (const pack::Bytes frame : pack::UnpackFrames(memory.bytes))
     frames.append(memory.View(frame));
@@ -372,9 +433,9 @@ void BindPack(nb::module_& module) {
   nb::class_<Exchange>(module, "Packer")
       .def(nb::init<nb::object>(), "hooks"_a)
       .def("encode", Encode, "value"_a.none())
-      .def("decode", Decode, "frames"_a, "allow_pickle"_a)
+      .def("decode", Decode, "frames"_a, "allow_pickle"_a, "copy"_a)
       .def("encode_batch", EncodeBatch, "values"_a, "allocate"_a, "threads"_a)
-      .def("decode_batch", DecodeBatch, "buffers"_a, "allow_pickle"_a)
+      .def("decode_batch", DecodeBatch, "buffers"_a, "allow_pickle"_a, "copy"_a)
       .def("packed_size", PackedSize, "items"_a)
       .def("pack_frames", PackFrames, "buffer"_a, "items"_a)
       .def("unpack_frames", UnpackFrames, "buffer"_a);

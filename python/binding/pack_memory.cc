@@ -93,6 +93,28 @@ nb::object Memory::View(pack::Bytes part) const {
   return nb::ndarray<nb::memview, uint8_t>(data, {part.size()}, owner).cast();
 }
 
+Memory Memory::CopyOf(pack::Bytes bytes) {
+  constexpr size_t kWorthTheGil = size_t{1} << 20;
+  auto* const own = new Tensor(DType::kU8, {std::ssize(bytes)});
+  nb::capsule owner(own, [](void* it) noexcept { delete static_cast<Tensor*>(it); });
+  const std::span copy(static_cast<std::byte*>(own->data()), bytes.size());
+  {
+    std::optional<nb::gil_scoped_release> released;
+    if (bytes.size() >= kWorthTheGil) released.emplace();
+    std::ranges::copy(bytes, copy.begin());
+  }
+  return {copy, false, std::move(owner)};
+}
+
+const nb::object& Anchors::Of(nb::handle tensor) {
+  nb::object storage = tensor.attr("untyped_storage")();
+  if (!storage.is(last_storage_)) {
+    last_anchor_ = exchange_.hooks().attr("Anchor")(storage);
+    last_storage_ = std::move(storage);
+  }
+  return last_anchor_;
+}
+
 Exchange::Exchange(nb::object hooks)
     : hooks_(std::move(hooks)),
       array_type_(nb::module_::import_("numpy").attr("ndarray")),
@@ -172,9 +194,16 @@ std::optional<Borrowed> Exchange::BorrowArray(nb::handle object) const {
   return Borrowed{std::move(view), buffer.readonly != 0, std::move(owner)};
 }
 
-Memory Exchange::BorrowBytes(nb::handle object, const char* role, size_t index) {
+Memory Exchange::BorrowBytes(nb::handle object, const char* role, size_t index, Anchors* anchors) {
+  const bool has_buffer = PyObject_CheckBuffer(object.ptr()) != 0;
+  const Torch* const torch = anchors != nullptr && !has_buffer ? FindTorch(false) : nullptr;
+  if (torch != nullptr && nb::isinstance(object, torch->tensor_type)) {
+    Memory memory = BorrowBytes(object, role, index);
+    memory.owner = nb::make_tuple(memory.owner, anchors->Of(object));
+    return memory;
+  }
   nb::object view;
-  if (PyObject_CheckBuffer(object.ptr()) != 0) {
+  if (has_buffer) {
     view = Tolerated(PyMemoryView_FromObject(object.ptr()));
   } else if (std::optional<Borrowed> tensor = BorrowTensor(object)) {
     if (std::optional<Memory> memory = DenseBytes(std::move(*tensor))) return std::move(*memory);

@@ -16,6 +16,9 @@ struct Memory {
 
   // A memoryview of a part, which keeps the owner alive.
   nb::object View(pack::Bytes part) const;
+
+  // In new, aligned memory.
+  static Memory CopyOf(pack::Bytes bytes);
 };
 
 // A tensor or array where it lies.
@@ -24,6 +27,8 @@ struct Borrowed {
   bool read_only = false;
   nb::object owner{};
 };
+
+class Anchors;
 
 // The quick ways between the core and the objects of torch and NumPy: DLPack and the buffer
 // protocol, with no Python code run. What they cannot take is left to the `hooks` module,
@@ -39,7 +44,8 @@ class Exchange {
   std::optional<Borrowed> BorrowArray(nb::handle object) const;
 
   // The bytes of a tensor, or of anything with the buffer protocol. `role` and `index` name it.
-  Memory BorrowBytes(nb::handle object, const char* role, size_t index);
+  // Bytes that are to outlive the call need `anchors`.
+  Memory BorrowBytes(nb::handle object, const char* role, size_t index, Anchors* anchors = nullptr);
 
   // A torch tensor or NumPy array over bytes that lie in `memory`.
   nb::object Wrap(const pack::Array& array, const Memory& memory);
@@ -70,6 +76,20 @@ class Exchange {
   std::unique_ptr<const Torch> torch_;
   nb::object dtype_name_;
   nb::object is_neg_name_;
+};
+
+// Makes the objects of tensorhaul._extras.anchors, which keep tensors' memory where it is.
+class Anchors {
+ public:
+  explicit Anchors(const Exchange& exchange) : exchange_(exchange) {}
+
+  // A batch's buffers are mostly slices of one tensor, so they get one anchor.
+  const nb::object& Of(nb::handle tensor);
+
+ private:
+  const Exchange& exchange_;
+  nb::object last_storage_;
+  nb::object last_anchor_;
 };
 
 }  // namespace tensorhaul::binding

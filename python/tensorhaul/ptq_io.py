@@ -1,6 +1,7 @@
 """Saves the inputs of a model's layers for post-training quantization, and reads them back.
 
-A replacement for `amct_pytorch.common.datasets.ptq_io`. The files are those of `torch.save`.
+A replacement for `amct_pytorch.common.datasets.ptq_io`. Its files are those of `torch.save`.
+`record_calls` goes beyond it, and keeps every argument of every call.
 """
 
 from __future__ import annotations
@@ -19,6 +20,8 @@ from ._api.save import save
 from ._arrays import frameworks
 from ._errors import InvalidArgumentError, NoSuchTensorError, NotFoundError, WrongTypeError, warn
 from ._extras.activations import ActivationReader, ActivationWriter, block_path
+from ._extras.calls import CallReader, CallWriter, record_calls
+from ._model.matching import listed
 
 if TYPE_CHECKING:
     import torch
@@ -26,8 +29,11 @@ if TYPE_CHECKING:
 __all__ = [
     "ActivationReader",
     "ActivationWriter",
+    "CallReader",
+    "CallWriter",
     "load_ptq_inps",
     "load_ptq_kwargs",
+    "record_calls",
     "record_inputs",
     "save_ptq_inps",
     "save_ptq_kwargs",
@@ -120,7 +126,8 @@ def record_inputs(
 
     `targets` maps a module's dotted name to its `(quant_target, layer_idx)`. The files appear when
     the block ends, and not at all if it raises. With `save_kwargs`, the files of `save_ptq_kwargs`
-    are replaced by what the "attn" modules were given, which must be the same in every call.
+    are replaced by what the "attn" modules were given, which must be the same in every call. Other
+    tensor arguments are dropped, with a warning.
     """
     modules = {name: _find_module(model, name) for name in targets}
     if len({block_path(data_dir, *target) for target in targets.values()}) != len(targets):
@@ -142,6 +149,16 @@ def record_inputs(
         shared.save(data_dir)
     unused = [recorder for recorder in recorders if not recorder.called]
     warn([f"{it.writer.path}: not written, as {it.name!r} was never called" for it in unused], 3)
+    droppers: dict[str, list[str]] = {}
+    for recorder in recorders:
+        for argument in recorder.dropped:
+            droppers.setdefault(argument, []).append(recorder.name)
+    for argument, names in droppers.items():
+        message = (
+            f"{os.fspath(data_dir)}: the argument {argument!r} of {listed(names, 3)} holds a "
+            "tensor but was not saved, so a replay will differ; record_calls keeps every argument"
+        )
+        warn([message], 3)
 
 
 def _find_module(model: torch.nn.Module, name: str) -> torch.nn.Module:
@@ -164,7 +181,7 @@ class _SharedKeywords:
             if not _same(first, arguments.get(name)):
                 raise InvalidArgumentError(
                     f"module {module!r} was given another {name} than in the first call, but a "
-                    "folder holds only one; use batches of one shape, or save_kwargs=False"
+                    "folder holds only one; record_calls keeps those of every call"
                 )
 
     def save(self, data_dir: Path) -> None:
@@ -192,6 +209,12 @@ def _same(first: Any, value: Any) -> bool:
     return type(first) is type(value) and bool(first == value)
 
 
+def _holds_tensor(value: Any) -> bool:
+    if isinstance(value, tuple | list | Mapping):
+        return any(map(_holds_tensor, value.values() if isinstance(value, Mapping) else value))
+    return frameworks.is_torch(value)
+
+
 class _Recorder:
     """The hook of one module."""
 
@@ -205,17 +228,30 @@ class _Recorder:
         self.name = name
         self.writer = writer
         self.called = False
+        self.dropped: dict[str, None] = {}
         self._keywords = keywords
-        self._parameters = list(inspect.signature(module.forward).parameters)
+        parameters = inspect.signature(module.forward).parameters.values()
+        self._parameters = [
+            one.name
+            for one in parameters
+            if one.kind in (one.POSITIONAL_ONLY, one.POSITIONAL_OR_KEYWORD)
+        ]
+        self._first = next((one.name for one in parameters), "")
 
     def __call__(self, _: object, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        arguments = dict(zip(self._parameters, args, strict=False)) | kwargs
+        by_place = [*self._parameters, *map(str, range(len(self._parameters), len(args)))]
+        arguments = dict(zip(by_place, args, strict=False)) | kwargs
         # Behind a wrapper that takes **kwargs, the signature does not name the input.
-        names = [*self._parameters[:1], "hidden_states"]
-        batch = args[0] if args else next((kwargs[name] for name in names if name in kwargs), None)
+        names = by_place[:1] if args else [self._first, "hidden_states"]
+        first = next((name for name in names if name in arguments), "")
+        batch: Any = arguments.get(first)
         if not frameworks.is_torch(batch):
             raise WrongTypeError(f"the first argument of module {self.name!r} is not a tensor")
         if self._keywords is not None:
             self._keywords.note(self.name, arguments)
         self.writer.append(batch)
         self.called = True
+        kept = (first, *_KEYWORDS) if self._keywords is not None else (first,)
+        for name, value in arguments.items():
+            if name not in kept and _holds_tensor(value):
+                self.dropped[name] = None

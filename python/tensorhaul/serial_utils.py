@@ -47,13 +47,13 @@ def encode(obj: Any) -> list[bytes | memoryview]:
     return _packer.encode(obj)
 
 
-def decode(frames: Any, *, allow_pickle: bool = False) -> Any:
-    """The value in frames. Its tensors and arrays are views of them.
+def decode(frames: Any, *, allow_pickle: bool = False, copy: bool = False) -> Any:
+    """The value in frames. Its tensors and arrays are views of them, unless `copy`.
 
     A pickled object is an error unless `allow_pickle`, with which the sender can run any code.
     """
     alone = isinstance(frames, bytes | bytearray | memoryview)
-    return _packer.decode([frames] if alone else frames, bool(allow_pickle))
+    return _packer.decode([frames] if alone else frames, bool(allow_pickle), bool(copy))
 
 
 def batch_encode_into(
@@ -68,9 +68,12 @@ def batch_encode_into(
     return cast("tuple[_Buffers, list[int]]", _packer.encode_batch(objs, alloc_buff_func, threads))
 
 
-def batch_decode_from(source_buffers: Iterable[Any], *, allow_pickle: bool = False) -> list[Any]:
+def batch_decode_from(
+    source_buffers: Iterable[Any], *, allow_pickle: bool = False, copy: bool = False
+) -> list[Any]:
     """The value in each buffer. Dense tensors and arrays are views that keep their buffer alive.
 
-    A pickled object is an error unless `allow_pickle`, with which the sender can run any code.
+    With `copy`, each has memory of its own, so the buffers can be used again at once. A pickled
+    object is an error unless `allow_pickle`, with which the sender can run any code.
     """
-    return _packer.decode_batch(source_buffers, bool(allow_pickle))
+    return _packer.decode_batch(source_buffers, bool(allow_pickle), bool(copy))

@@ -11,16 +11,19 @@
 namespace tensorhaul {
 namespace {
 
-void AppendQuoted(std::string& out, std::string_view text) {
+// Compact JSON is spelled as safetensors spells its headers. Indented JSON may reach a terminal.
+void AppendQuoted(std::string& out, std::string_view text, bool is_compact) {
+  constexpr std::string_view kControls = "\b\f\n\r\t";
+  constexpr std::string_view kTheirLetters = "bfnrt";
   out += '"';
   while (!text.empty()) {
     const size_t length = Utf8SequenceLength(text);
     const auto first = static_cast<unsigned char>(text[0]);
     if (first == '"' || first == '\\') {
       out += {'\\', text[0]};
-    } else if (first == '\n') {
-      out += "\\n";
-    } else if (first < 0x20 || first == 0x7F || length == 0) {
+    } else if (const size_t at = kControls.find(text[0]); at != std::string_view::npos) {
+      out += {'\\', kTheirLetters[at]};
+    } else if (first < 0x20 || (first == 0x7F && !is_compact) || length == 0) {
       out += fmt::format("\\u{:04x}", first);
     } else {
       out += text.substr(0, length);
@@ -119,7 +122,7 @@ std::string Json::Dump(int indent) const {
 
 void Json::DumpTo(std::string& out, int indent, int depth) const {
   if (type_ == Type::kString) {
-    AppendQuoted(out, text_);
+    AppendQuoted(out, text_, indent == 0);
     return;
   }
   if (!is_object() && !is_array()) {
@@ -134,7 +137,7 @@ void Json::DumpTo(std::string& out, int indent, int depth) const {
     if (&member != members_.data()) out += ',';
     new_line(depth + 1);
     if (is_object()) {
-      AppendQuoted(out, member.key);
+      AppendQuoted(out, member.key, indent == 0);
       out += indent > 0 ? ": " : ":";
     }
     member.value.DumpTo(out, indent, depth + 1);

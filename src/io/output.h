@@ -6,6 +6,7 @@
 #include <memory>
 #include <optional>
 #include <span>
+#include <stdexcept>
 #include <string>
 #include <string_view>
 #include <unordered_set>
@@ -26,6 +27,10 @@ class OutputFile {
   // reserved first, and each byte written once, and soon after its neighbours.
   virtual bool is_streamed() const { return false; }
   virtual void WriteAt(int64_t offset, std::span<const std::byte> bytes) = 0;
+  // Reads bytes that have been written, on one thread at a time. Only a local file can.
+  virtual void ReadBack(int64_t /*offset*/, std::span<std::byte> /*out*/) {
+    throw std::logic_error("this store cannot read a file before it is published");
+  }
   // Makes the contents durable, and closes the file.
   virtual void Finish() = 0;
 };

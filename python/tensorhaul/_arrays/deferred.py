@@ -104,7 +104,7 @@ class DeferredTensor(torch.Tensor):
 
     @staticmethod
     def __new__(cls: type[DeferredTensor], stored: _Stored, meta: torch.Tensor) -> DeferredTensor:
-        self: DeferredTensor = torch.Tensor._make_wrapper_subclass(  # type: ignore[assignment]
+        self: DeferredTensor = torch.Tensor._make_wrapper_subclass(
             cls,
             meta.shape,
             strides=meta.stride(),
@@ -125,7 +125,7 @@ class DeferredTensor(torch.Tensor):
     __dlpack__ = _needs_memory("__dlpack__")
     __deepcopy__ = _needs_memory("__deepcopy__")
     __reduce_ex__ = _needs_memory("__reduce_ex__")
-    __repr__ = _needs_memory("__repr__")
+    __repr__ = _needs_memory("__repr__")  # type: ignore[assignment]
 
     def plain(self) -> torch.Tensor:
         """A plain tensor that shares its memory with all views. The whole tensor is read for it."""

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import operator
+import os
 import threading
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from .. import _core
-from .._api.arguments import Path, joined
+from .._api.arguments import Path, anchored, is_url, joined
 from .._arrays import frameworks
-from .._errors import UnsupportedError, WrongTypeError
+from .._errors import CorruptError, OutOfRangeError, UnsupportedError, WrongTypeError
 
 if TYPE_CHECKING:
     import torch
@@ -70,11 +71,18 @@ class ActivationWriter:
 
 
 class ActivationReader:
-    """Reads a block file in mini-batches. `len` is its number of rows."""
+    """Reads a block file in mini-batches. `len` is its number of rows, and an index gives one.
+
+    It can be pickled, for a DataLoader's workers.
+    """
 
     def __init__(self, data_dir: Path, quant_target: str, layer_idx: int) -> None:
         self.path = block_path(data_dir, quant_target, layer_idx)
-        self._reader = _core.ActivationReader(self.path)
+        self._open(self.path)
+
+    def _open(self, path: str) -> None:
+        self._reader = _core.ActivationReader(path)
+        self._origin = anchored(path), _stamp(path)
         framework = frameworks.named("torch")
         self.shape = framework.shape(self._reader.shape)
         self.dtype: torch.dtype = framework.dtype(self._reader.dtype)
@@ -83,6 +91,24 @@ class ActivationReader:
 
     def __len__(self) -> int:
         return self.shape[0]
+
+    def __getitem__(self, index: int) -> torch.Tensor:
+        [row] = row_numbers([index])
+        if not -len(self) <= row < len(self):
+            raise OutOfRangeError(f"{self.path}: index {row} is out of range for {len(self)} rows")
+        [batch] = self.batches(1, [row], read_ahead=False)
+        return batch[0]
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_reader": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._open(self._origin[0])
+        if (self._origin, self.shape) != (state["_origin"], state["shape"]):
+            raise CorruptError(
+                f"{self.path}: has been replaced since this reader was made; make another"
+            )
 
     def batches(
         self,
@@ -98,21 +124,31 @@ class ActivationReader:
         With `read_ahead`, the next batch is read while the caller works on this one. A pass that
         takes each row once checks the file's checksum before it yields its last batch.
         """
-        rows = None if indices is None else _row_numbers(indices)
+        rows = None if indices is None else row_numbers(indices)
         return self._tensors(self._reader.batches(batch_size, rows, read_ahead, threads), device)
 
     def _tensors(self, batches: _core.ActivationBatches, device: Any) -> Iterator[torch.Tensor]:
-        import torch
-
         for rows, octets in iter(batches.next, None):
-            shape = (rows, *self.shape[1:])
-            if octets.size == 0:
-                yield torch.empty(shape, dtype=self.dtype, device=device)
-            else:
-                yield torch.from_numpy(octets).view(self.dtype).view(shape).to(device)
+            yield tensor_of(octets, self.dtype).view(rows, *self.shape[1:]).to(device)
 
 
-def _row_numbers(indices: Any) -> list[int]:
+def tensor_of(octets: Any, dtype: torch.dtype) -> torch.Tensor:
+    """The bytes of a NumPy array, as a tensor of one dimension."""
+    import torch
+
+    if octets.size == 0:
+        return torch.empty(0, dtype=dtype, device="cpu")
+    return torch.from_numpy(octets).view(dtype)
+
+
+def _stamp(path: str) -> tuple[int, int] | None:
+    if is_url(path):
+        return None
+    status = os.stat(path)
+    return status.st_size, status.st_mtime_ns
+
+
+def row_numbers(indices: Any) -> list[int]:
     numbers = indices.tolist() if frameworks.is_array(indices) else indices
     try:
         numbers = list(numbers)

@@ -18,11 +18,12 @@ import numpy as np
 
 from .._arrays.frameworks import is_plain_dense, is_torch
 from .._errors import CorruptError, InvalidArgumentError, UnsupportedError, WrongTypeError
+from .._pickled.values import build_plain
+from . import anchors, jagged, tensordicts
 
 if TYPE_CHECKING:
     import torch
 
-_TENSORDICT = "__tq_tensordict__"
 _EPOCH = datetime.datetime(1970, 1, 1, tzinfo=datetime.timezone.utc)
 
 # Every release of torch has these in DLPack. The others cross it as integers.
@@ -40,9 +41,10 @@ class Form(enum.IntEnum):
     SUBSTITUTE = 0  # the value to encode instead
     TENSOR = 1  # a plain tensor on the CPU
     ARRAY = 2  # row-major bytes, dtype name, shape, whether it is torch's
-    NESTED = 3  # plain tensors on the CPU, whether the layout is jagged
+    NESTED = 3  # plain tensors on the CPU, the ragged dimension or None if it is strided
     PICKLE = 4  # bytes, whether the object is callable
     TIMESTAMP = 5  # seconds, nanoseconds
+    JAGGED = 6  # plain values on the CPU, offsets, the ragged dimension
 
 
 Adapted = tuple[Any, ...]
@@ -93,6 +95,9 @@ def dumps(value: object) -> bytes:
 
 
 loads = pickle.loads
+make_tensordict = tensordicts.make_tensordict
+Anchor = anchors.Anchor
+Offsets = jagged.Offsets
 
 
 def adapt(value: Any) -> Adapted:
@@ -103,7 +108,10 @@ def adapt(value: Any) -> Adapted:
         return _adapt_array(value)
     tensordict = sys.modules.get("tensordict")
     if tensordict is not None and tensordict.is_tensor_collection(value):
-        return _adapt_tensordict(value, tensordict)
+        form = tensordicts.wire_form(value, tensordict)
+        return _pickled(value) if form is None else (Form.SUBSTITUTE, form)
+    if isinstance(value, tensordicts.Rows):
+        return Form.NESTED, [_resolved(row) for row in value.tensors], value.ragged_dim
     if isinstance(value, datetime.datetime) and value.utcoffset() is not None:
         seconds, rest = divmod(value - _EPOCH, datetime.timedelta(seconds=1))
         return Form.TIMESTAMP, seconds, rest.microseconds * 1000
@@ -152,6 +160,24 @@ def _duration(value: datetime.timedelta) -> str:
     return ("-P" if value.days < 0 else "P") + days + (f"T{seconds}S" if seconds != "0" else "")
 
 
+def _resolved(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().cpu().resolve_conj().resolve_neg()
+
+
+def _adapt_nested(tensor: Any) -> Adapted:
+    import torch
+
+    if tensor.layout is torch.strided:
+        return Form.NESTED, [_resolved(part) for part in tensor.detach().unbind()], None
+    if tensor.size(0) == 0:
+        # The wire format gives the dtype only with each component.
+        return _pickled(tensor)
+    dim = jagged.ragged_dim_of(tensor)
+    if tensor.lengths() is not None:
+        return Form.NESTED, [_resolved(part) for part in tensor.detach().unbind()], dim
+    return Form.JAGGED, _resolved(tensor._values), tensor.offsets().tolist(), dim
+
+
 def _adapt_tensor(tensor: torch.Tensor) -> Adapted:
     import torch
 
@@ -160,9 +186,7 @@ def _adapt_tensor(tensor: torch.Tensor) -> Adapted:
     name = str(tensor.dtype).removeprefix("torch.")
     known = name in _DIRECT or name in _CARRIED
     if tensor.is_nested and known:
-        parts = tensor.detach().cpu().unbind()
-        resolved = [part.resolve_conj().resolve_neg() for part in parts]
-        return Form.NESTED, resolved, tensor.layout is not torch.strided
+        return _adapt_nested(tensor)
     if not is_plain_dense(tensor):
         return _pickled(tensor)
     plain = tensor.detach().as_subclass(torch.Tensor).resolve_conj().resolve_neg()
@@ -185,19 +209,6 @@ def _adapt_array(array: np.ndarray[Any, Any]) -> Adapted:
     return Form.ARRAY, octets, name, array.shape, False
 
 
-def _adapt_tensordict(value: Any, tensordict: Any) -> Adapted:
-    # Tensor classes, and stacks of objects or of unlike keys, hold more than their items show.
-    hidden = any(getattr(value, flag, False) for flag in ("_is_non_tensor", "_has_exclusive_keys"))
-    if not isinstance(value, tensordict.TensorDictBase) or hidden:
-        return _pickled(value)
-    data = {}
-    for key, entry in value.items():
-        # A TensorDict wraps a string again by itself.
-        wrapped = isinstance(entry, getattr(tensordict, "NonTensorData", ()))
-        data[key] = entry.data if wrapped and type(entry.data) is str else entry
-    return Form.SUBSTITUTE, {_TENSORDICT: True, "batch_size": list(value.batch_size), "data": data}
-
-
 def _check_size(frame: memoryview, dtype: str, width: int, shape: Sequence[int]) -> None:
     if len(frame) != width * math.prod(shape):
         raise CorruptError(
@@ -205,14 +216,21 @@ def _check_size(frame: memoryview, dtype: str, width: int, shape: Sequence[int])
         )
 
 
-def make_tensor(frame: memoryview, name: str, shape: Sequence[int]) -> torch.Tensor:
-    """For the empty tensors, the rare dtypes, and misaligned complex128."""
+def _torch_dtype(name: str) -> torch.dtype:
     import torch
 
     # Not getattr, with which torch imports some of its modules.
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype) or str(dtype).startswith(("torch.qint", "torch.quint")):
         raise UnsupportedError(f"a tensor has the dtype {name!r}, which torch has no plain form of")
+    return dtype
+
+
+def make_tensor(frame: memoryview, name: str, shape: Sequence[int]) -> torch.Tensor:
+    """For the empty tensors, the rare dtypes, and misaligned complex128."""
+    import torch
+
+    dtype = _torch_dtype(name)
     _check_size(frame, name, dtype.itemsize, shape)
     if not frame:
         return torch.empty(shape, dtype=dtype, device="cpu")
@@ -247,14 +265,21 @@ def make_array(frame: memoryview, name: str, shape: Sequence[int], scalar: bool)
     return array[()] if scalar else array
 
 
-def make_nested(components: list[torch.Tensor], jagged: bool) -> torch.Tensor:
+def make_strided(components: list[torch.Tensor]) -> torch.Tensor:
     import torch
 
     try:
-        layout = torch.jagged if jagged else torch.strided
-        return torch.nested.as_nested_tensor(components, layout=layout)
+        return torch.nested.as_nested_tensor(components, layout=torch.strided)
     except RuntimeError as error:
         raise CorruptError(f"the components do not make a nested tensor: {error}") from error
+
+
+def empty_values(name: str, shape: Sequence[int]) -> tuple[torch.Tensor, torch.Tensor]:
+    """The values of a jagged tensor, and their bytes."""
+    import torch
+
+    values = torch.empty(size=shape, dtype=_torch_dtype(name), device="cpu")
+    return values, values.view(-1).view(torch.uint8)
 
 
 def make_datetime(seconds: int, nanoseconds: int) -> datetime.datetime:
@@ -264,21 +289,9 @@ def make_datetime(seconds: int, nanoseconds: int) -> datetime.datetime:
         raise CorruptError(f"a timestamp of {seconds} seconds is out of range") from error
 
 
-def make_tensordict(marked: dict[Any, Any]) -> Any:
-    """A TensorDict, if the map is one and the package is installed; else the map."""
-    if marked.keys() != {_TENSORDICT, "batch_size", "data"} or marked[_TENSORDICT] is not True:
-        return marked
+def make_inert(described: Any) -> Any:
+    """What a pickle of a known form describes; None for any other."""
     try:
-        import tensordict  # type: ignore[import-untyped, import-not-found, unused-ignore]
-    except ImportError:
-        return marked
-    try:
-        size = marked["batch_size"]
-        data = dict(marked["data"])
-        for key, entry in data.items():
-            # TransferQueue writes the fields of a NonTensorData.
-            if isinstance(entry, dict) and entry.get("_is_non_tensor") is True:
-                data[key] = tensordict.NonTensorData(data=entry["data"], batch_size=size)
-        return tensordict.TensorDict(data, batch_size=size)
-    except (RuntimeError, TypeError, ValueError, KeyError) as error:
-        raise CorruptError(f"a TensorDict is inconsistent: {error}") from error
+        return tensordicts.make_non_tensor(build_plain(described, None))
+    except (TypeError, RecursionError):
+        return None

@@ -231,6 +231,16 @@ def describe_tree(
     return described, describer.tensors
 
 
+def describe_plain(value: Any) -> Any:
+    """For a value without torch tensors. Its NumPy arrays are values like any other."""
+    return _Describer(arrays_are_tensors=False).describe(value)
+
+
+def build_plain(described: Any, torch: Any) -> Any:
+    """For a description without tensors."""
+    return _Builder(lambda node: None, torch).build(described)
+
+
 def globals_in(value: Any) -> dict[str, Any]:
     """The classes and functions that saving `value` would name, as far as it can be saved."""
     describer = _Describer(arrays_are_tensors=False)

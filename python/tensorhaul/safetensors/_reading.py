@@ -32,9 +32,15 @@ class SafetensorError(Error):
 
 @contextlib.contextmanager
 def as_safetensor_errors(*others: type[Exception]) -> Iterator[None]:
+    kinds: tuple[type[Exception], ...] = (
+        CorruptError,
+        NoSuchTensorError,
+        UnsupportedError,
+        *others,
+    )
     try:
         yield
-    except (CorruptError, NoSuchTensorError, UnsupportedError, *others) as error:
+    except kinds as error:
         raise SafetensorError(str(error)) from error
 
 

@@ -40,7 +40,7 @@ def _overlapping(tensors: Mapping[str, Any]) -> list[list[str]]:
 
 def _stand_ins(state: Mapping[str, Any], preferred: Collection[str] = ()) -> dict[str, str]:
     """For each tensor that need not be stored, the name of the one that holds all its memory."""
-    stand_ins = {}
+    stand_ins: dict[str, str] = {}
     for group in _overlapping(state):
         whole = [n for n in group if state[n].nbytes == state[n].untyped_storage().nbytes()]
         if not whole:

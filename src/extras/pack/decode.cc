@@ -185,7 +185,8 @@ class TreeBuilder : public msgpack::null_visitor {
     if ((layout != "jagged" && layout != "strided") || !tensors.is_sequence()) {
       Fail(ErrorKind::kCorrupt, "", "a nested tensor lacks its layout or its components");
     }
-    Nested nested{layout == "jagged"};
+    Nested nested{layout == "jagged", {}, description["ragged_dim"].AsInt()};
+    nested.components.reserve(tensors.items.size());
     for (const pickle::Node* tensor : tensors.items) {
       const Array& added = nested.components.emplace_back(ReadArray(ArrayKind::kTorch, *tensor));
       const Array& first = nested.components.front();

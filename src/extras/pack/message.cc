@@ -193,8 +193,23 @@ Message& Message::AddArray(const Array& array) {
 }
 
 Message& Message::AddNested(std::span<const ConstTensorView> components, bool jagged) {
+  return AddComponents(components, jagged, 0);
+}
+
+Message& Message::AddJagged(std::span<const ConstTensorView> components, int64_t ragged_dim) {
+  if (components.empty() || ragged_dim < 0 || ragged_dim >= std::ssize(components[0].shape)) {
+    Fail(ErrorKind::kInvalidArgument, "", "a jagged tensor needs a component with a dimension {}",
+         ragged_dim);
+  }
+  return AddComponents(components, true, ragged_dim);
+}
+
+Message& Message::AddComponents(std::span<const ConstTensorView> components, bool jagged,
+                                int64_t ragged_dim) {
   pickle::Writer out;
   out.Emit(pickle::Op::kEmptyDict).Mark().String("layout").String(jagged ? "jagged" : "strided");
+  // TransferQueue ignores this key.
+  if (ragged_dim != 0) out.String("ragged_dim").Int(ragged_dim);
   out.String("tensors").Emit(pickle::Op::kEmptyList).Mark();
   for (const ConstTensorView& component : components) {
     Describe(out, DTypeName(component.dtype), component.shape, AddPayload(component));

@@ -6,7 +6,9 @@
 #include "base/text.h"
 #include "extras/pack/wire.h"
 #include "formats/containers/pickle/reader.h"
+#include "formats/torch/reader.h"
 #include "io/source.h"
+#include "tensorhaul/internal/pack.h"
 
 namespace tensorhaul::pack {
 namespace {
@@ -131,3 +133,11 @@ std::string Pickle::TypeName() const {
 }
 
 }  // namespace tensorhaul::pack
+
+std::optional<tensorhaul::Value> tensorhaul::internal::InertValueOf(const pack::Pickle& pickle) {
+  try {
+    return formats::torch::ReadPickle(pack::AsText(pickle.bytes), "");
+  } catch (const Error&) {
+    return std::nullopt;
+  }
+}

@@ -276,4 +276,16 @@ Catalog OpenFile(const io::SourcePtr& file) {
   return catalog;
 }
 
+Value ReadPickle(std::string_view bytes, const std::string& path) {
+  if (!bytes.starts_with('\x80')) Fail(ErrorKind::kCorrupt, path, "a pickle lacks its header");
+  Container container(io::Extent::Whole(io::WrapMemory(io::AsBytes(bytes), path)),
+                      std::make_shared<zip::Inflater>());
+  UniqueNames names;
+  Saved saved = ReadSaved(container, "", names);
+  if (!saved.tensors.empty()) {
+    Fail(ErrorKind::kUnsupported, path, "a pickle of plain values holds a tensor");
+  }
+  return std::move(saved.tree);
+}
+
 }  // namespace tensorhaul::formats::torch

@@ -41,4 +41,7 @@ bool Sniff(std::string_view start);
 // A torch.save file by itself. Tensors of which it holds only one rank's part are unreadable.
 Catalog OpenFile(const io::SourcePtr& file);
 
+// The tree of a bare pickle. Throws if it holds a tensor. Errors name `path`.
+Value ReadPickle(std::string_view bytes, const std::string& path);
+
 }  // namespace tensorhaul::formats::torch

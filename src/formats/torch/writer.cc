@@ -256,6 +256,12 @@ std::vector<zip::NewRecord> ArchiveRecords(const Value& tree, std::span<const Te
   return TreeWriter(specs, index).Records(tree);
 }
 
+std::string PickleOf(const Value& tree) {
+  std::vector<zip::NewRecord> records = ArchiveRecords(tree, {}, {});
+  const auto is_pickle = [](const zip::NewRecord& one) { return one.name.ends_with("/data.pkl"); };
+  return std::move(std::ranges::find_if(records, is_pickle)->text);
+}
+
 Layout LayOutFile(const Value& tree, std::span<const TensorSpec> specs, const SpecIndex& index,
                   const std::map<std::string, std::string>& metadata) {
   std::vector<zip::NewRecord> records = ArchiveRecords(tree, specs, index);

@@ -19,6 +19,9 @@ using SpecIndex = std::unordered_map<std::string, size_t>;
 std::vector<zip::NewRecord> ArchiveRecords(const Value& tree, std::span<const TensorSpec> specs,
                                            const SpecIndex& index);
 
+// The bare pickle of a tree that holds no tensor.
+std::string PickleOf(const Value& tree);
+
 Layout LayOutFile(const Value& tree, std::span<const TensorSpec> specs, const SpecIndex& index,
                   const std::map<std::string, std::string>& metadata);
 

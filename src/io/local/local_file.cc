@@ -12,7 +12,8 @@ constexpr size_t kLargeWrite = size_t{256} << 10;
 }  // namespace
 
 LocalFile::LocalFile(const std::filesystem::path& path, std::string shown_name, bool is_shared)
-    : name_(std::move(shown_name)),
+    : path_(path),
+      name_(std::move(shown_name)),
       file_(Descriptor::Open(path.c_str(), O_WRONLY | O_CREAT | (is_shared ? 0 : O_EXCL))) {
   if (!file_.valid()) FailSystem(name_, "create", errno);
 }
@@ -52,7 +53,14 @@ void LocalFile::WriteCached(int64_t offset, std::span<const std::byte> bytes) {
   }
 }
 
+void LocalFile::ReadBack(int64_t offset, std::span<std::byte> out) {
+  if (!reader_.valid()) reader_ = Descriptor::Open(path_.c_str(), O_RDONLY);
+  const int error = reader_.valid() ? ReadFully(reader_.get(), offset, out) : errno;
+  if (error != 0) FailSystem(name_, "read back", error == kEndOfFile ? EIO : error);
+}
+
 void LocalFile::Finish() {
+  reader_ = Descriptor();
   direct_.reset();
   if (Uninterrupted([&] { return CurrentSystem().Fsync(file_.get()); }) < 0 && errno != EINVAL) {
     FailSystem(name_, "write", errno);

@@ -22,13 +22,16 @@ class LocalFile final : public OutputFile {
   void BypassCache() override;
   // Large writes start their way to the disk at once.
   void WriteAt(int64_t offset, std::span<const std::byte> bytes) override;
+  void ReadBack(int64_t offset, std::span<std::byte> out) override;
   void Finish() override;
 
  private:
   void WriteCached(int64_t offset, std::span<const std::byte> bytes);
 
+  std::filesystem::path path_;
   std::string name_;
   Descriptor file_;
+  Descriptor reader_;  // Opened on first use, since some mounts refuse files that are both.
   std::unique_ptr<DirectWriter> direct_;
 };
 

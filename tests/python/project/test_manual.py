@@ -8,7 +8,9 @@ import pytest
 from support import ROOT
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/python.md", "docs/models.md"])
+@pytest.mark.parametrize(
+    "page", ["README.md", "docs/python.md", "docs/models.md", "docs/serving.md"]
+)
 def test_the_python_examples_run(page, tmp_path, monkeypatch):
     os.symlink(ROOT / "samples", tmp_path / "samples")
     monkeypatch.chdir(tmp_path)

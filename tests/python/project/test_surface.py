@@ -25,8 +25,8 @@ NAMES = {
     ".dcp": """BroadcastingTorchSaveReader DynamicMetaLoadPlanner FileSystemReader FileSystemWriter
         HuggingFaceStorageReader QuantizedHuggingFaceStorageReader dcp_to_torch_save
         torch_save_to_dcp""",
-    ".ptq_io": """ActivationReader ActivationWriter load_ptq_inps load_ptq_kwargs record_inputs
-        save_ptq_inps save_ptq_kwargs""",
+    ".ptq_io": """ActivationReader ActivationWriter CallReader CallWriter load_ptq_inps
+        load_ptq_kwargs record_calls record_inputs save_ptq_inps save_ptq_kwargs""",
     ".safetensors": "SafetensorError safe_open",
     ".serial_utils": """batch_decode_from batch_encode_into calc_packed_size decode encode pack_into
         unpack_from""",
