@@ -63,14 +63,17 @@ void BindServing(nb::module_& module) {
       .value("TIED", ServedModel::Head::kTied)
       .value("OWN", ServedModel::Head::kOwn)
       .value("UNKNOWN", ServedModel::Head::kUnknown);
+  nb::class_<ServedModel>(module, "ServedModel")
+      .def(nb::init<bool, bool, ServedModel::Head, bool>(), "takes_codes"_a, "needs_codes"_a,
+           "head"_a, "is_strict"_a);
   module.def(
       "open_to_serve",
-      [](const Path& path, ConvertOptions options, bool is_quantized, ServedModel::Head head,
+      [](const Path& path, ConvertOptions options, const ServedModel& model,
          std::optional<int> threads) {
         options.job = MakeJob(threads);
-        return internal::OpenToServe(path, std::move(options), {is_quantized, head});
+        return internal::OpenToServe(path, std::move(options), model);
       },
-      "path"_a, "options"_a, "is_quantized"_a, "head"_a, "threads"_a.none(), Released());
+      "path"_a, "options"_a, "model"_a, "threads"_a.none(), Released());
   module.def("side_files_of", SideFilesOf, "path"_a, "source"_a);
 }
 

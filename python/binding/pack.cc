@@ -207,6 +207,21 @@ class Encoder {
   pack::Message message_;
 };
 
+// Nothing that is decoded is garbage, yet its many new objects would start collections of the whole
+// heap, which take as long as the decoding.
+class CollectorPause {
+ public:
+  CollectorPause() = default;
+  CollectorPause(const CollectorPause&) = delete;
+  CollectorPause& operator=(const CollectorPause&) = delete;
+  ~CollectorPause() {
+    if (was_enabled_) PyGC_Enable();
+  }
+
+ private:
+  const bool was_enabled_ = PyGC_Disable() != 0;
+};
+
 // What holds for all the values of one call.
 struct Decoding {
   bool allow_pickle = false;
@@ -214,6 +229,8 @@ struct Decoding {
   // Jagged tensors with equal offsets get one tensor of them, without which they cannot be
   // combined.
   std::map<Dims, nb::object> offsets{};
+  // The samples of a batch have the same keys.
+  std::map<std::string, nb::object, std::less<>> keys{};
 };
 
 // A visitor of items whose bytes lie in `memories`: one packed buffer, or one for each frame.
@@ -299,6 +316,14 @@ class Decoder {
   }
 
   nb::object MakeKey(const pack::Item& item) {
+    constexpr size_t kMostKeys = 64;
+    if (const auto* const text = std::get_if<std::string_view>(&item.value)) {
+      const auto known = decoding_.keys.find(*text);
+      if (known != decoding_.keys.end()) return known->second;
+      nb::object key = Make(item);
+      if (decoding_.keys.size() < kMostKeys) decoding_.keys.emplace(*text, key);
+      return key;
+    }
     const auto* const items = std::get_if<pack::List>(&item.value);
     if (items == nullptr) return Make(item);
     nb::list parts;
@@ -398,6 +423,7 @@ nb::list DecodeBatch(Exchange& exchange, nb::handle buffers, bool allow_pickle, 
   Decoding decoding{allow_pickle, copy};
   nb::list values;
   for (const nb::handle buffer : buffers) {
+    const CollectorPause pause;
     const Memory memory =
         exchange.BorrowBytes(buffer, "buffer", values.size(), copy ? nullptr : &anchors);
     values.append(About("buffer", values.size(), [&] {

@@ -107,7 +107,7 @@ Memory Memory::CopyOf(pack::Bytes bytes) {
 }
 
 const nb::object& Anchors::Of(nb::handle tensor) {
-  nb::object storage = tensor.attr("untyped_storage")();
+  nb::object storage = Checked(PyObject_CallMethodNoArgs(tensor.ptr(), storage_name_.ptr()));
   if (!storage.is(last_storage_)) {
     last_anchor_ = exchange_.hooks().attr("Anchor")(storage);
     last_storage_ = std::move(storage);
@@ -199,7 +199,7 @@ Memory Exchange::BorrowBytes(nb::handle object, const char* role, size_t index, 
   const Torch* const torch = anchors != nullptr && !has_buffer ? FindTorch(false) : nullptr;
   if (torch != nullptr && nb::isinstance(object, torch->tensor_type)) {
     Memory memory = BorrowBytes(object, role, index);
-    memory.owner = nb::make_tuple(memory.owner, anchors->Of(object));
+    memory.owner = anchors->Of(object);
     return memory;
   }
   nb::object view;

@@ -88,6 +88,7 @@ class Anchors {
 
  private:
   const Exchange& exchange_;
+  nb::object storage_name_ = nb::steal(PyUnicode_InternFromString("untyped_storage"));
   nb::object last_storage_;
   nb::object last_anchor_;
 };

@@ -209,10 +209,13 @@ def _same(first: Any, value: Any) -> bool:
     return type(first) is type(value) and bool(first == value)
 
 
-def _holds_tensor(value: Any) -> bool:
-    if isinstance(value, tuple | list | Mapping):
-        return any(map(_holds_tensor, value.values() if isinstance(value, Mapping) else value))
-    return frameworks.is_torch(value)
+def _holds_tensor(value: Any, depth: int = 5) -> bool:
+    """It looks into objects too, such as a KV cache."""
+    if frameworks.is_torch(value) or depth == 0:
+        return frameworks.is_torch(value)
+    if not isinstance(value, tuple | list):
+        value = (value if isinstance(value, Mapping) else getattr(value, "__dict__", {})).values()
+    return any(_holds_tensor(item, depth - 1) for item in value)
 
 
 class _Recorder:

@@ -228,6 +228,34 @@ void CheckPartsOfLayers(const Export& tensors, const Json& config, Findings& fin
   if (!missing.empty()) findings.push_back("it lacks " + QuotedList(missing, 4));
 }
 
+void CheckExperts(const Export& tensors, const Json& config, Findings& findings) {
+  constexpr auto kCountKeys =
+      std::to_array<std::string_view>({"num_local_experts", "num_experts", "n_routed_experts"});
+  constexpr std::string_view kExperts = ".experts.";
+  const auto count = FindSize(config, kCountKeys);
+  if (!count) return;
+  // By what comes before and after the number.
+  std::map<std::pair<std::string_view, std::string_view>, std::set<int64_t>> numbers;
+  for (const Listing* listing : {&tensors.written, &tensors.dropped}) {
+    for (const ListedTensor& tensor : *listing) {
+      const std::string_view name = tensor.name;
+      const size_t at = name.find(kExperts);
+      const auto expert = at == std::string_view::npos ? std::nullopt : FirstNumber(name, at + 1);
+      if (!expert || !expert->list.ends_with(".experts") || !name.ends_with(".weight")) continue;
+      numbers[{expert->list, name.substr(expert->module.size())}].insert(expert->number);
+    }
+  }
+  for (const auto& [around, present] : numbers) {
+    int64_t first = 0;
+    while (present.contains(first)) ++first;
+    if (first >= count->value) continue;
+    findings.push_back(
+        fmt::format("the config's {} is {}, but it lacks {}", count->key, count->value,
+                    Quoted(fmt::format("{}.{}{}", around.first, first, around.second))));
+    return;
+  }
+}
+
 // The key under which a training script saved the state dict, if the names still start with it.
 std::string_view LeftoverKey(const Listing& tensors, const Json& config) {
   for (const ListedTensor& tensor : tensors) {
@@ -276,6 +304,7 @@ Findings CompareWithConfig(const Export& tensors, const Json& config) {
   if (std::ranges::count(kOtherEmbedding, type) == 0) CheckVocabulary(tensors, config, findings);
   if (findings.empty()) CheckProjections(tensors, config, findings);
   if (findings.empty()) CheckPartsOfLayers(tensors, config, findings);
+  if (findings.empty()) CheckExperts(tensors, config, findings);
   return findings;
 }
 

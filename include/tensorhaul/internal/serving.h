@@ -18,8 +18,12 @@ struct ServedModel {
   };
 
   // It takes codes and scales. Otherwise quantized weights are dequantized for it.
-  bool is_quantized = false;
+  bool takes_codes = false;
+  // It has parameters for codes, and would cast plain weights into them.
+  bool needs_codes = false;
   Head head = Head::kUnknown;
+  // A doubt that the tensors are its own is an error, and not a warning.
+  bool is_strict = false;
 };
 
 // The tensors that Convert would write into a Hugging Face folder, with its warnings. Nothing is
@@ -27,7 +31,8 @@ struct ServedModel {
 Checkpoint OpenToServe(const std::filesystem::path& path, ConvertOptions options,
                        const ServedModel& model);
 
-// A model's config, tokenizer and other side files, by their relative paths.
+// A model's config, tokenizer and other side files, by their relative paths. The small layers that
+// sentence-transformers keeps in subfolders are among them, since servers read those by themselves.
 std::map<std::string, std::string> ReadSideFiles(const std::filesystem::path& path,
                                                  const SourceOptions& options,
                                                  const JobOptions& job);

@@ -228,6 +228,8 @@ def open_core(
     select: str | None = None,
 ) -> _core.Checkpoint:
     """For the public functions: warnings point at their caller."""
+    if not isinstance(select, str | None):
+        raise WrongTypeError(f"select is one dotted path, not {select!r}")
     core = open_quietly(path, source, dequantize, threads, None if select else merge_lora)
     if select:
         core = _core.selected(core, select)

@@ -43,7 +43,8 @@ def checked_intervals(intervals: Any, shape: Sequence[int]) -> list[list[tuple[i
 
 def _position(item: Any, size: int, name: str) -> int:
     is_scalar = getattr(item, "ndim", 0) == 0
-    if isinstance(item, bool) or not hasattr(item, "__index__") or not is_scalar:
+    is_mask = isinstance(item, bool) or str(getattr(item, "dtype", "")).endswith("bool")
+    if is_mask or not hasattr(item, "__index__") or not is_scalar:
         raise WrongTypeError(f"tensor {name!r} takes integers, slices, ... and None, not {item!r}")
     position = operator.index(item)
     if not -size <= position < size:

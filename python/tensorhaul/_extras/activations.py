@@ -99,6 +99,9 @@ class ActivationReader:
         [batch] = self.batches(1, [row], read_ahead=False)
         return batch[0]
 
+    def __iter__(self) -> Iterator[torch.Tensor]:
+        return (batch[0] for batch in self.batches(1, read_ahead=False))
+
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_reader": None}
 

@@ -36,13 +36,18 @@ def _can_swap(storage: Any) -> bool:
 
 def _take_ownership(storage: Any) -> Callable[[], None]:
     """Leaves the storage only the address, so that it has nothing to free, and cannot grow."""
-    make = sys.modules["torch"]._C._construct_storage_from_data_pointer
-    owner = make(storage.data_ptr(), storage.device, storage.nbytes())
+    native = sys.modules["torch"]._C
+    address, users = storage.data_ptr(), native._storage_Use_Count(storage._cdata)
+    owner = native._construct_storage_from_data_pointer(address, storage.device, storage.nbytes())
     storage._swap_data_ptr_(owner)
 
     def give_back() -> None:
-        if storage.data_ptr() == owner.data_ptr():
-            storage._swap_data_ptr_(owner)
+        if storage.data_ptr() != address:
+            return
+        storage._swap_data_ptr_(owner)
+        # A new user may be a NumPy array, whose mark on the storage the swap has just undone.
+        if native._storage_Use_Count(storage._cdata) > users:
+            _fix_size(storage)
 
     return give_back
 

@@ -135,8 +135,10 @@ def record_calls(
         for name, module in modules.items():
 
             def record(_: object, args: tuple[Any, ...], kwargs: Any, name: str = name) -> None:
-                writer.append(name, args, kwargs)
-                idle.pop(name, None)
+                # A copy of the model keeps its hooks after the block.
+                if not writer._finished:
+                    writer.append(name, args, kwargs)
+                    idle.pop(name, None)
 
             writer._writer.add_module(name)
             # It comes first, since a replay runs the module's other hooks again.
@@ -148,7 +150,10 @@ def record_calls(
                 f"{os.fspath(folder)}: left as it was, since no call reached {listed(list(idle))}"
             )
     if idle:
-        warn([f"{os.fspath(folder)}: these were never called: {listed(list(idle))}"], 3)
+        names = listed(list(idle))
+        warn(
+            [f"{os.fspath(folder)}: these now have no calls, as they were never called: {names}"], 3
+        )
 
 
 class CallReader(Sequence[Call]):
@@ -199,6 +204,7 @@ class CallReader(Sequence[Call]):
         if not (self._read_ahead and positions):
             yield from (self._assembled(self._read(position)) for position in positions)
             return
+        process = os.getpid()
         with ThreadPoolExecutor(1) as thread:
             reading = [thread.submit(self._read, positions[0])]
             for position in positions[1:]:
@@ -206,6 +212,10 @@ class CallReader(Sequence[Call]):
                 reading[0].result()
                 reading.append(thread.submit(self._read, position))
                 yield self._assembled(reading.pop(0).result())
+                if os.getpid() != process:
+                    raise InvalidArgumentError(
+                        "this pass was started by another process; start one in this process"
+                    )
             yield self._assembled(reading.pop().result())
 
     def __copy__(self) -> CallReader:

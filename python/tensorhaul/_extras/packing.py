@@ -7,6 +7,7 @@ import dataclasses
 import datetime
 import decimal
 import enum
+import io
 import math
 import pickle
 import sys
@@ -110,6 +111,8 @@ def adapt(value: Any) -> Adapted:
     if tensordict is not None and tensordict.is_tensor_collection(value):
         form = tensordicts.wire_form(value, tensordict)
         return _pickled(value) if form is None else (Form.SUBSTITUTE, form)
+    if isinstance(value, tensordicts.Call):
+        return _pickled_flat(value) if value.is_plain() else _pickled(value)
     if isinstance(value, tensordicts.Rows):
         return Form.NESTED, [_resolved(row) for row in value.tensors], value.ragged_dim
     if isinstance(value, datetime.datetime) and value.utcoffset() is not None:
@@ -124,6 +127,18 @@ def adapt(value: Any) -> Adapted:
             return Form.PICKLE, dumps(value), True
         return Form.PICKLE, cloudpickle.dumps(value), True
     return _pickled(value)
+
+
+def _pickled_flat(value: object) -> Adapted:
+    """Writes a repeated prompt out each time, since the parser limits how far a pickle expands."""
+    file = io.BytesIO()
+    pickler = pickle.Pickler(file, protocol=5)
+    pickler.fast = True
+    try:
+        pickler.dump(value)
+    except (pickle.PicklingError, TypeError, AttributeError, RecursionError, ValueError):
+        return _pickled(value)
+    return Form.PICKLE, file.getvalue(), False
 
 
 def _pickled(value: object) -> Adapted:
@@ -197,6 +212,8 @@ def _adapt_tensor(tensor: torch.Tensor) -> Adapted:
 
 
 def _adapt_array(array: np.ndarray[Any, Any]) -> Adapted:
+    if tensordicts.is_plain_object_array(array):
+        return _pickled_flat(array)
     dtype = array.dtype
     name = str(dtype)
     try:

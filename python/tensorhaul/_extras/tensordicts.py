@@ -16,6 +16,7 @@ from .._errors import CorruptError
 from .._pickled.opaque import Opaque
 
 MARK = "__tq_tensordict__"
+_DEEPEST = 30
 _ATOMS = type(None), bool, int, float, str, bytes
 
 
@@ -36,6 +37,32 @@ class Call:
     def __reduce__(self) -> tuple[Any, ...]:
         return self._reduced
 
+    def is_plain(self) -> bool:
+        return _hold_no_objects(self._reduced[1])
+
+
+def _hold_no_objects(values: Any, depth: int = 0) -> bool:
+    """Other objects may rely on their identities, which only a pickle with a memo keeps."""
+    for value in values:
+        kind = type(value)
+        if kind in _ATOMS or isinstance(value, np.generic):
+            continue
+        if kind is np.ndarray:
+            items = value.flat if value.dtype.hasobject else ()
+        elif kind is Call:
+            items = value._reduced[1]
+        elif kind in (list, tuple, dict):
+            items = value.items() if kind is dict else value
+        else:
+            return False
+        if depth >= _DEEPEST or not _hold_no_objects(items, depth + 1):
+            return False
+    return True
+
+
+def is_plain_object_array(array: np.ndarray[Any, Any]) -> bool:
+    return type(array) is np.ndarray and array.dtype == object and _hold_no_objects(array.flat)
+
 
 def _stack_call(items: Any, depth: int, tensordict: Any) -> Call:
     if depth == 0:
@@ -54,11 +81,14 @@ def _wire_entry(entry: Any, batch_size: Any, tensordict: Any) -> Any:
 def _stacked_entry(stack: Any, key: str) -> Any:
     """None if the members' tensors are too unlike for a jagged one."""
     parts = [member.get(key) for member in stack.tensordicts]
-    if not all(map(is_torch, parts)) or len({part.shape for part in parts}) == 1:
+    if not all(map(is_torch, parts)):
         return stack.get(key)
-    if stack.stack_dim != 0 or len({(part.dtype, part.ndim, part.is_nested) for part in parts}) > 1:
+    # Stacking would promote unlike dtypes.
+    if len({(part.dtype, part.ndim) for part in parts}) > 1:
         return None
-    if parts[0].is_nested:
+    if len({part.shape for part in parts}) == 1:
+        return stack.get(key)
+    if stack.stack_dim != 0 or any(part.is_nested for part in parts):
         return None
     ragged = [dim for dim in range(parts[0].ndim) if len({part.shape[dim] for part in parts}) > 1]
     return Rows(parts, ragged[0]) if len(ragged) == 1 else None
@@ -157,6 +187,7 @@ def make_non_tensor(saved: Any) -> Any:
         if not _is_call_of(saved, "numpy", "_reconstruct"):
             return _non_tensor(saved, _installed())
         array = _object_array(saved)
+        # Those of nothing but None have always needed allow_pickle.
         return None if array.size and all(item is None for item in array.flat) else array
     except (TypeError, ValueError, LookupError, AttributeError, RuntimeError):
         return None

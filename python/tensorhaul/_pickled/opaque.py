@@ -115,6 +115,9 @@ def _reconstructed_array(saved: Opaque) -> Any:
 
 def _scalar(saved: Opaque) -> Any:
     dtype, data = saved.args or ()
+    # An empty string is pickled with one character of padding.
+    if dtype.itemsize == 0:
+        return dtype.type()
     return _array(data, dtype, (), "C")[()]
 
 

@@ -7,9 +7,12 @@ import dataclasses
 import glob
 import os
 import pathlib
+import re
 import time
+import urllib.parse
+import weakref
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from vllm import envs
@@ -17,9 +20,10 @@ from vllm.logger import init_logger
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.model_executor.model_loader.ep_weight_filter import should_skip_weight
 
+from .. import _core
 from .._api.arguments import is_url, joined
 from .._arrays.deferred import filling
-from .._errors import Error, UnsupportedError, WrongTypeError
+from .._errors import Error, InvalidArgumentError, UnsupportedError, WrongTypeError
 from .mirror import mirror_side_files
 from .weights import Options, Weights
 
@@ -38,20 +42,36 @@ def _options_in(extra: Any) -> Options:
     return Options.of({k: v for k, v in extra.items() if k not in (_MODEL, _URLS, _VLLMS_OWN)})
 
 
+def _at_revision(url: str, revision: str | None) -> str:
+    repository = re.match(r"(?i)hf://[^/@]+/[^/@]+(?:@([^/]*))?", url)
+    if revision is None or repository is None:
+        return url
+    if repository[1] is None:
+        return f"{repository[0]}@{urllib.parse.quote(revision, safe='')}{url[repository.end() :]}"
+    if urllib.parse.unquote(repository[1]) != revision:
+        raise InvalidArgumentError(f"{url} names another revision than --revision {revision}")
+    return url
+
+
 def prepare(arguments: Any) -> None:
     """Checks the options before any worker starts, and gives vLLM a folder in place of a URL."""
-    options = _options_in(arguments.model_loader_extra_config)
-    if not is_url(url := arguments.model):
+    extra = arguments.model_loader_extra_config
+    options = _options_in(extra)
+    if not is_url(name := arguments.model):
         return
+    url = _at_revision(name, arguments.revision)
     cache = pathlib.Path(envs.VLLM_CACHE_ROOT, "tensorhaul")
     folder = mirror_side_files(url, options if options.path is None else Options(), cache)
     arguments.model = folder
-    arguments.served_model_name = arguments.served_model_name or url
-    if arguments.tokenizer == url:
+    arguments.served_model_name = arguments.served_model_name or name
+    if arguments.tokenizer == name:
         arguments.tokenizer = folder
-    arguments.model_loader_extra_config = arguments.model_loader_extra_config | {
-        _URLS: {folder: url}
-    }
+    # vLLM knows Mistral's format by the name of its weights, which the copy lacks.
+    if not _matches(folder, "config.json") and arguments.config_format == "auto":
+        arguments.config_format = "mistral"
+        if arguments.tokenizer_mode == "auto" and not _matches(folder, "tokenizer.json"):
+            arguments.tokenizer_mode = "mistral"
+    arguments.model_loader_extra_config = extra | {_URLS: {folder: url}}
 
 
 def note_model(arguments: Any, config: Any) -> None:
@@ -59,6 +79,23 @@ def note_model(arguments: Any, config: Any) -> None:
     arguments.model_loader_extra_config = arguments.model_loader_extra_config | {
         _MODEL: config.model
     }
+
+
+class _Origin(NamedTuple):
+    """What a model was built from."""
+
+    name: str
+    revision: str | None
+    config: Any
+
+    def is_left_for(self, config: Any) -> bool:
+        """A reload from elsewhere says so only by assigning to the config's `model`."""
+        return bool(
+            config.model is not self.name if config is self.config else config.model != self.name
+        )
+
+
+_origins: weakref.WeakKeyDictionary[torch.nn.Module, _Origin] = weakref.WeakKeyDictionary()
 
 
 class Loader(DefaultModelLoader):  # type: ignore[misc]
@@ -77,11 +114,15 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         self._unusual: str | None = None
 
     def download_model(self, model_config: Any) -> None:
-        has_path = self._is_main(model_config) and self._options.path is not None
+        has_path = self._is_main(model_config.model) and self._options.path is not None
         if not (has_path or os.path.exists(model_config.model)):
             super().download_model(model_config)
 
     def load_weights(self, model: torch.nn.Module, model_config: Any) -> None:
+        if model not in _origins:
+            # A string of its own lets even an assignment of the same name be seen.
+            model_config.model = os.fsdecode(os.fsencode(model_config.model))
+            _origins[model] = _Origin(model_config.model, model_config.revision, model_config)
         with self._deferring(model):
             super().load_weights(model, model_config)
 
@@ -101,9 +142,23 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
             )
         self.counter_before_loading_weights = time.perf_counter()
         patterns = getattr(model, "allow_patterns_overrides", None)
-        first = self.Source(model_config.model, model_config.revision, None, "", True, patterns)
+        origin = _origins.get(
+            model, _Origin(model_config.model, model_config.revision, model_config)
+        )
+        first = self.Source(origin.name, origin.revision, None, "", True, patterns)
+        plain = Options(verify=self._options.verify, threads=self._options.threads)
+        is_main = self._is_main(origin.name)
+        options = self._options if is_main else plain
+        if origin.is_left_for(model_config):
+            path = model_config.model
+            if not (is_url(path) or os.path.exists(path)):
+                path = self._download(self.Source(path, model_config.revision))
+            options = dataclasses.replace(options, path=path, weights=None, variant=None)
         for source in first, *getattr(model, "secondary_weights", ()):
-            weights = self._open(source, source is first, model_config, model)
+            if source is first:
+                weights = self._open(source, options, model_config, model if is_main else None)
+            else:
+                weights = self._open(source, plain, model_config, None)
             for warning in weights.warnings:
                 _logger.warning("%s", warning)
             for name, tensor in weights:
@@ -132,33 +187,36 @@ class Loader(DefaultModelLoader):  # type: ignore[misc]
         finally:
             self._defers = False
 
-    def _is_main(self, model_config: Any) -> bool:
-        return self._main_model in (None, model_config.model)
+    def _is_main(self, name: str) -> bool:
+        return self._main_model in (None, name)
 
     def _open(
-        self, source: Any, is_first: bool, model_config: Any, model: torch.nn.Module
+        self, source: Any, options: Options, model_config: Any, model: torch.nn.Module | None
     ) -> Weights:
-        options = self._options
-        is_main = is_first and self._is_main(model_config)
-        if not is_main:
-            options = Options(verify=options.verify, threads=options.threads)
+        """`model` is given only if these are the main weights of the main model."""
         folder = self._urls.get(source.model_or_path, source.model_or_path)
         is_on_hub = not (is_url(folder) or os.path.exists(folder))
         if is_on_hub and options.path is None:
             folder = self._download(source)
         else:
             if is_on_hub:
-                folder = f"hf://{folder}" + (f"@{source.revision}" if source.revision else "")
+                folder = _at_revision(f"hf://{folder}", source.revision)
             if source.subfolder:
                 folder = joined(folder, source.subfolder)
         if options.path is None and options.weights is None and options.variant is None:
             options = dataclasses.replace(options, weights=_weights_in(folder, source))
+        is_unusual = model is not None and (options.changes_tensors or not _has_weights(folder))
         # Without a scheme in its config, vLLM quantizes plain weights as it loads them.
         has_scheme = getattr(model_config.hf_config, "quantization_config", None) is not None
-        is_quantized = model_config.quantization is not None and (has_scheme or not options.path)
-        head = _head_of(model, model_config) if is_main else "UNKNOWN"
-        weights = Weights(folder, options, model_config.dtype, is_quantized, head)
-        if is_main and (options.changes_tensors or not _has_weights(folder)):
+        served = _core.ServedModel(
+            takes_codes=model_config.quantization is not None and (has_scheme or not options.path),
+            needs_codes=has_scheme and model is not None and _has_codes(model),
+            head=_core.Head.UNKNOWN if model is None else _head_of(model, model_config),
+            is_strict=is_unusual and self.enable_weights_track is not False,
+        )
+        run_config = model_config.hf_config if is_unusual and not has_scheme else None
+        weights = Weights(folder, options, model_config.dtype, served, run_config)
+        if is_unusual:
             self._unusual = weights.path
         return weights
 
@@ -190,9 +248,15 @@ def _weights_in(folder: str, source: Any) -> str | None:
     return next((pattern for pattern in patterns if _matches(folder, pattern)), None)
 
 
-def _head_of(model: torch.nn.Module, model_config: Any) -> str:
+def _has_codes(model: torch.nn.Module) -> bool:
+    matrices = (one.dtype for one in model.parameters() if one.ndim > 1)
+    return any(dtype.itemsize == 1 or not dtype.is_floating_point for dtype in matrices)
+
+
+def _head_of(model: torch.nn.Module, model_config: Any) -> _core.Head:
     # A tied parameter is listed once, as the embedding.
     if any(f".{name}".endswith(".lm_head.weight") for name, _ in model.named_parameters()):
-        return "OWN"
+        return _core.Head.OWN
     is_tied = getattr(model_config.hf_text_config, "tie_word_embeddings", False)
-    return "TIED" if is_tied and not model_config.is_encoder_decoder else "UNKNOWN"
+    is_tied = is_tied and not model_config.is_encoder_decoder
+    return _core.Head.TIED if is_tied else _core.Head.UNKNOWN

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import dataclasses
 from collections.abc import Iterator, Mapping
 from typing import Any
@@ -14,6 +15,7 @@ from .._api.convert import _patterns
 from .._arrays.deferred import DeferredTensor, PartReader
 from .._arrays.read_ahead import ReadAhead
 from .._errors import InvalidArgumentError, WrongTypeError
+from .._model.export import as_stored
 from .._model.matching import listed
 
 
@@ -58,13 +60,41 @@ class Options:
         return source_options(self.weights, self.variant, None, self.verify)
 
 
+def _as_published(checkpoint: _core.Checkpoint, config: Any) -> _core.Checkpoint:
+    """A run has experts as transformers 5 fuses them, but servers know the published ones."""
+    names = checkpoint.names()
+    if not any(name.endswith("experts.gate_up_proj") for name in names):
+        return checkpoint
+    import transformers
+
+    kind = getattr(transformers, next(iter(config.architectures or ()), ""), None)
+    if kind is None or not isinstance(config, kind.config_class):
+        return checkpoint
+    with torch.device("meta"):
+        model = kind(copy.deepcopy(config))
+    if not model.state_dict().keys() >= set(names):
+        return checkpoint
+    stored = as_stored(model, {name: _core.View(checkpoint, name) for name in names})
+    # Servers take a module's tensors together.
+    return _core.compose(sorted(stored.items(), key=lambda item: _natural(item[0])))
+
+
+def _natural(name: str) -> list[tuple[int, str]]:
+    return [(int(part), "") if part.isdecimal() else (-1, part) for part in name.split(".")]
+
+
 class Weights:
     """What `convert` would write, with each tensor deferred. `model` is the config's folder."""
 
     def __init__(
-        self, model: str, options: Options, dtype: torch.dtype, is_quantized: bool, head: str
+        self,
+        model: str,
+        options: Options,
+        dtype: torch.dtype,
+        served: _core.ServedModel,
+        run_config: Any = None,
     ) -> None:
-        """The last two are those of `internal::ServedModel`."""
+        """`run_config` is transformers' config, if the tensors may be a state dict of its model."""
         path = checked_path(model if options.path is None else options.path)
         convert = _core.ConvertOptions()
         convert.source = options.source
@@ -78,9 +108,11 @@ class Weights:
             convert.merge_lora = checked_path(options.merge_lora, "merge_lora")
         if options.experts is not None:
             convert.set_experts(options.experts)
-        found = _core.open_to_serve(path, convert, is_quantized, _core.Head[head], options.threads)
+        found = _core.open_to_serve(path, convert, served, options.threads)
         self.path = _core.shown_path(path)
         self.warnings = found.warnings
+        if run_config is not None and options.experts is None:
+            found = _as_published(found, run_config)
         self._reader = (ReadAhead if is_url(path) else PartReader)(found, options.threads, dtype)
 
     def __iter__(self) -> Iterator[tuple[str, DeferredTensor]]:

@@ -121,9 +121,15 @@ def load_model(
     """
     file = safe_open(filename, "pt", device, backend=backend)._file
     reader = deferred.PartReader(file.checkpoint)
+    own = model.state_dict()
+    # A module may keep any other tensor as it is given, such as its extra state.
+    copied = {name for name in own if not name.endswith("_extra_state")}
     with as_safetensor_errors():
-        state = {name: reader.tensor(name) for name in file.checkpoint.names()}
-    tied = _stand_ins(model.state_dict(), preferred=state)
+        state = {
+            name: reader.tensor(name) if name in copied else file.read([file.info(name)])[name]
+            for name in file.checkpoint.names()
+        }
+    tied = _stand_ins(own, preferred=state)
     with deferred.filling(model):
         result = model.load_state_dict(state, strict=False)
     missing = set(result.missing_keys) - tied.keys()

@@ -171,8 +171,9 @@ void Conversion::ChooseTensors() {
                           source_.catalog, warnings_);
   }
   std::ranges::stable_sort(tensors_, NaturalLess, &LogicalTensor::name);
-  model_.Check(tensors_, dropped, warnings_,
+  model_.Check(tensors_, dropped, doubts_,
                dequantize_ && source_.quantization.config.family == "mlx");
+  warnings_.insert(warnings_.end(), doubts_.begin(), doubts_.end());
 }
 
 std::optional<views::BlockLayout> Conversion::BlockLayoutOf(const LogicalTensor& tensor) const {

@@ -32,6 +32,8 @@ class Conversion {
   const OpenedCheckpoint& source() const { return source_; }
   const Destination& target() const { return target_; }
   bool dequantizes() const { return dequantize_; }
+  // Those of the warnings that say that the output may not be the model of its config.
+  const std::vector<std::string>& doubts() const { return doubts_; }
 
   // The output's tensors, before any is cast or quantized, and before a tied head is left out.
   std::vector<views::LogicalTensor> WrittenTensors() const;
@@ -77,6 +79,7 @@ class Conversion {
   std::vector<views::LogicalTensor> tensors_;
   Value tree_ = Value::Dict();  // The selected part, under its old names.
   std::vector<std::string> warnings_;
+  std::vector<std::string> doubts_;
   std::optional<quant::ModuleRenamer> module_renamer_;  // If the configs must follow new names.
   std::optional<Quantizer> quantizer_;
 };

@@ -136,7 +136,14 @@ def strided_tensors(draw):
 
 
 constants = [torch.bfloat16, torch.device("cpu"), torch.Size([2]), slice(1, None), range(3), 1j]
-constants += [np.float32(2), np.arange(6).reshape(2, 3), np.array(["a"]), {1, "a"}, frozenset([2])]
+constants += [
+    np.float32(2),
+    np.str_(""),
+    np.arange(6).reshape(2, 3),
+    np.array(["a"]),
+    {1, "a"},
+    frozenset([2]),
+]
 leaves = st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text()
 leaves |= st.binary() | strided_tensors() | st.sampled_from(constants)
 arguments = st.recursive(
@@ -174,6 +181,21 @@ def test_strides_and_repeated_arguments_are_kept(tmp_path):
     assert (query.stride(), kwargs["mask"].stride()) == (bias.stride(), mask.stride())
     assert data_files(tmp_path)[0].stat().st_size < 1000
     assert ptq_io.CallReader(tmp_path, "m", device="meta")[0][1]["mask"].stride(2) == 0
+
+
+@torch.no_grad()
+def test_gaps_and_user_dicts_are_kept(tmp_path):
+    model = torch.nn.Sequential(torch.nn.Linear(100, 37).bfloat16())
+    inputs = torch.randn(3, 9, 100).bfloat16()[:, 1:]
+    with ptq_io.record_calls(model, "0", tmp_path):
+        output = model(inputs)
+    [[replayed], _] = ptq_io.CallReader(tmp_path, "0")[0]
+    assert replayed.stride() == inputs.stride()
+    assert_same_bits(model(replayed), output)
+    write(tmp_path, m=[collections.UserDict({(1, 2): inputs})])
+    [shared] = firsts(ptq_io.CallReader(tmp_path, "m"))
+    assert type(shared) is collections.UserDict
+    assert_same(shared.data, {(1, 2): inputs})
 
 
 def test_what_is_alike_is_stored_once_and_what_changed_is_not(tmp_path):
@@ -361,6 +383,14 @@ def test_the_readers_work_in_a_data_loaders_workers(tmp_path, monkeypatch, start
     assert_same_bits(torch.stack(loaded[3:]), torch.cat(values))
 
 
+def test_iterating_over_rows_checks_the_checksum(tmp_path):
+    ptq_io.save_ptq_inps({"m_out": [torch.ones(4, 9)]}, "m", "mlp", 0, tmp_path)
+    [file] = tmp_path.iterdir()
+    file.write_bytes(file.read_bytes().replace(b"\x80\x3f", b"\x80\x4f", 1))
+    with pytest.raises(tensorhaul.CorruptError):
+        list(ptq_io.ActivationReader(tmp_path, "mlp", 0))
+
+
 def test_a_pickled_activation_reader_notices_a_new_file(tmp_path):
     ptq_io.save_ptq_inps({"m_out": [torch.ones(2)]}, "m", "mlp", 0, tmp_path)
     pickled = pickle.dumps(ptq_io.ActivationReader(tmp_path, "mlp", 0))
@@ -383,6 +413,12 @@ def test_record_inputs_warns_of_each_tensor_that_it_drops(tmp_path):
         warnings.simplefilter("error")
         with ptq_io.record_inputs(llama, targets, tmp_path, save_kwargs=True):
             llama(tokens, use_cache=False)
+    cache = llama(tokens).past_key_values
+    with (
+        pytest.warns(UserWarning, match="'past_key_values'"),
+        ptq_io.record_inputs(llama, targets, tmp_path, save_kwargs=True),
+    ):
+        llama(tokens, past_key_values=cache)
     with (
         pytest.warns(UserWarning, match="'position_(ids|embeddings)'"),
         ptq_io.record_inputs(llama, {"model.layers.0": ("layer", 0)}, tmp_path, save_kwargs=True),

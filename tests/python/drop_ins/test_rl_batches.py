@@ -168,6 +168,18 @@ def test_stacks_of_several_dimensions_and_arrays_outside_a_tensordict():
         assert repr(unpacked(packed({"uid": array}, writer))["uid"]) == repr(array)
 
 
+def test_a_prompt_may_repeat_any_number_of_times():
+    prompts = [list(range(6000))] * 256
+    batch = TensorDict(a=object_array(prompts), batch_size=[256])
+    assert unpacked(packed(batch))["a"].tolist() == prompts
+    assert unpacked(packed(object_array(prompts))).tolist() == prompts
+
+
+def test_a_lazy_stack_does_not_promote_dtypes():
+    stack = lazy_stack([TensorDict(a=torch.tensor([2**40 + 1])), TensorDict(a=torch.ones(1))])
+    assert_same_bits(unpacked(packed(stack), allow_pickle=True)[0]["a"], stack[0]["a"])
+
+
 class Alarm:
     def __reduce__(self):
         return pytest.fail, ("a pickle was run",)
@@ -229,6 +241,15 @@ def test_nor_does_an_encoded_frame(either_torch, how):
     frames = serial_utils.encode(tensor)
     _others = disturb(tensor, how)
     assert_same(serial_utils.decode(frames), VALUE["ids"])
+
+
+def test_numpys_own_guard_outlasts_our_views():
+    tensor = torch.arange(9)
+    frames = serial_utils.encode(tensor)
+    array = tensor.numpy()
+    del frames
+    assert not tensor.untyped_storage().resizable()
+    assert array.sum() == 36
 
 
 def test_a_buffer_is_as_before_once_its_views_are_gone():

@@ -180,6 +180,7 @@ def test_rarer_tensors_have_the_originals_bytes(tmp_path):
     assert_same(lambda p: p.safe_open(tmp_path / "a", "pt").get_slice("pairs").get_shape())
     assert_same(lambda p: p.numpy.save({"a": np.arange(3, dtype=">i4")}))
     assert_same(lambda p: p.torch.save({}))
+    assert_same(lambda p: p.safe_open(tmp_path / "a", "pt").get_slice("top")[torch.tensor(True)])
 
 
 def test_an_array_in_column_order_keeps_its_values():
@@ -225,6 +226,19 @@ def test_models_with_tied_weights(tmp_path, architecture, change):
 
     for strict in True, False:
         assert_same(lambda p, strict=strict: loaded(p, strict))
+
+
+def test_a_module_gets_its_extra_state_as_a_plain_tensor(tmp_path):
+    class Keeper(torch.nn.Module):
+        def get_extra_state(self):
+            return ONES
+
+        def set_extra_state(self, state):
+            self.kept = [state]
+
+    safetensors.torch.save_model(model := Keeper(), tmp_path / "a")
+    drop_in.torch.load_model(model, tmp_path / "a")
+    assert type(model.kept[0]) is torch.Tensor
 
 
 def test_transformers_loads_through_it(tmp_path, monkeypatch):

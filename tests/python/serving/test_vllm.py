@@ -11,7 +11,7 @@ from safetensors.torch import save_file
 
 import tensorhaul
 from serving.vllm_ranks import load_on_ranks
-from support import HUB_MODEL, assert_same_tensors
+from support import HUB_MODEL, assert_same_tensors, read_folder
 from support.mock_server import KEY, SECRET, MockServer
 from support.models import tiny
 
@@ -40,6 +40,8 @@ PUBLISHED = {
     "fp8": ("fp8", {}),
     "dequantized": ("dequantized", {}),
     "tied with its head": ("tied with its head", {}),
+    "gemma": ("gemma", {}),
+    "mixtral": ("mixtral", {}),
 }
 
 
@@ -59,10 +61,23 @@ SAME = {
     "fp8 for a plain model": ("dequantized", ours("config", path="fp8")),
     "a tied run": ("tied", ours("tied", path="tied run")),
     "a head that was saved once": ("tied with its head", ours("tied with its head", path="tied")),
-    "loaded again": ("dense", ours("dense") | {"reload": True}),
+    "a tied run of gemma": ("gemma", ours("gemma", path="gemma.pt")),
+    "a run with other names than its files": ("mixtral", ours("mixtral", path="mixtral.pt")),
+    "a revision": ("dense", ours("hf://org/dense") | {"revision": "refs/pr/1"}),
+    "reloaded": ("dense", ours("config", path="run", select="model") | {"reload": [None]}),
+    "reloaded from its base": ("dense", ours("dense", path="dequantized") | {"reload": ["dense"]}),
+    "reloaded from a later step": (
+        "dense",
+        ours("config", path="first step", select="model") | {"reload": ["run", None]},
+    ),
 }
 REFUSED = {
     "a lost layer": (ours("config", path="lacking.safetensors"), "layers.3.mlp.down_proj.weight"),
+    "a lost expert": (
+        ours("experts' config", path="fewer.pt"),
+        "lacks 'model.layers.1.mlp.experts.4.",
+    ),
+    "a wider model": (ours("dense", path="wide.pt"), "may not be the model"),
     "a trained head": (ours("tied", path="dense"), "set tie_word_embeddings to false"),
     "plain weights for fp8": (ours("fp8", path="dense"), "config is that of a quantized model"),
     "a misspelt option": (ours("dense", selct="model"), "there is no option 'selct'"),
@@ -78,7 +93,7 @@ def write_checkpoints(folder):
     for name, model in ("dense", dense), ("tied", tied), ("experts", experts):
         for parameter in model.parameters():
             parameter.data.normal_()
-        model.save_pretrained(folder / name, max_shard_size="20MB")
+        model.save_pretrained(folder / name, max_shard_size="10MB")
     dense.config.save_pretrained(folder / "config")
     tensorhaul.convert(folder / "dense", folder / "fp8", quantize="fp8")
     tensorhaul.convert(folder / "fp8", folder / "dequantized", dequantize=True)
@@ -92,6 +107,18 @@ def write_checkpoints(folder):
     tied.config.save_pretrained(folder / "tied with its head")
     copies = {name: tensor.clone() for name, tensor in tied.state_dict().items()}
     save_file(copies, folder / "tied with its head/model.safetensors")
+    dcp.save(
+        {"model": {name: tensor + 1 for name, tensor in master.items()}},
+        checkpoint_id=folder / "first step",
+    )
+    torch.save(tiny(**SIZES | {"intermediate_size": 1024}).state_dict(), folder / "wide.pt")
+    experts.config.save_pretrained(folder / "experts' config")
+    split = read_folder(folder / "experts")
+    torch.save({n: t for n, t in split.items() if "1.mlp.experts.4." not in n}, folder / "fewer.pt")
+    for name, architecture in ("gemma", "Gemma2ForCausalLM"), ("mixtral", "MixtralForCausalLM"):
+        model = tiny(architecture, **SIZES | {"num_hidden_layers": 2}).bfloat16()
+        model.save_pretrained(folder / name)
+        torch.save(model.state_dict(), folder / f"{name}.pt")
     del master["model.layers.3.mlp.down_proj.weight"]
     save_file(master, folder / "lacking.safetensors")
 
@@ -115,7 +142,12 @@ def reports(folder):
         patch.setenv("AWS_ENDPOINT_URL", server.url)
         patch.setenv("AWS_ACCESS_KEY_ID", KEY)
         patch.setenv("AWS_SECRET_ACCESS_KEY", SECRET)
-        return load_on_ranks(folder, jobs)
+        patch.setenv("HF_ENDPOINT", server.url)
+        patch.setenv("HF_HOME", str(folder / "hub"))
+        patch.delenv("HF_HUB_CACHE", raising=False)
+        reports = load_on_ranks(folder, jobs)
+        revisions = {request.path.partition("/revision/")[2] for request in server.log}
+    return reports | {"revisions": revisions}
 
 
 def assert_same_models(reports, name, expected):
@@ -155,6 +187,11 @@ def test_a_bucket_is_read_in_batches_with_little_waste(reports, name):
 def test_what_is_not_the_model_is_refused_on_every_rank(reports, name):
     for report in reports[name]:
         assert REFUSED[name][1] in (report["error"] or "")
+
+
+def test_the_hub_is_asked_for_the_revision(reports):
+    assert "refs/pr/1" in reports["revisions"]
+    assert "main" not in reports["revisions"]
 
 
 def test_the_plug_in_imports_nothing_unless_it_is_used(reports):

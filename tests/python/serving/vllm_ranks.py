@@ -7,6 +7,7 @@ import os
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import tomllib
 import torch
@@ -26,7 +27,8 @@ SETTINGS = {
 # Named here, vLLM need not start a process to inspect them.
 MODELS = {
     "LlamaForCausalLM": "llama",
-    "Qwen3ForCausalLM": "qwen3",
+    "Gemma2ForCausalLM": "gemma2",
+    "MixtralForCausalLM": "mixtral",
     "Qwen3MoeForCausalLM": "qwen3_moe",
 }
 
@@ -52,6 +54,8 @@ def load_on_ranks(folder, jobs, ranks=2):
 
 def run_jobs(jobs):
     os.environ |= SETTINGS | {"VLLM_CACHE_ROOT": str(Path("cache").resolve())}
+    if os.environ.get("HF_ENDPOINT", "").startswith("http://127.0.0.1"):
+        del os.environ["HF_HUB_OFFLINE"]
     from vllm import ModelRegistry
     from vllm.engine.arg_utils import EngineArgs
 
@@ -99,7 +103,7 @@ def watched(report, is_ours):
         logging.getLogger("vllm.tensorhaul").removeHandler(handler)
 
 
-def load(tokens=None, reload=False, **arguments):
+def load(tokens=None, reload=(), **arguments):
     from vllm import distributed
     from vllm.config import set_current_vllm_config
     from vllm.engine.arg_utils import EngineArgs
@@ -121,15 +125,25 @@ def load(tokens=None, reload=False, **arguments):
             for parameter in model.parameters():
                 parameter.data.view(-1).view(torch.uint8).fill_(1)
             loader.load_weights(model, model_config)
-            if reload:
+            for path in reload:
                 for parameter in model.parameters():
                     parameter.data.zero_()
-                with torch.inference_mode():
-                    loader.load_weights(model, model_config)
+                reload_from(path, config, model)
             report = {"parameters": {n: p.data for n, p in model.named_parameters()}}
             return report | ({} if tokens is None else {"logits": logits_of(model, tokens)})
         finally:
             distributed.destroy_model_parallel()
+
+
+def reload_from(path, config, model):
+    """As vLLM's reload_weights, but without the processing, which needs its kernels."""
+    from vllm.model_executor.model_loader.reload import inplace
+
+    def fill(_config, model, weights, *_, **__):
+        model.load_weights(weights)
+
+    with mock.patch.object(inplace, "reload_weights_from_iterator", fill), torch.inference_mode():
+        inplace.reload_weights(config, model, None, path, True)
 
 
 @torch.no_grad()
