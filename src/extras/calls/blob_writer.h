@@ -2,6 +2,7 @@
 
 #include <map>
 #include <memory>
+#include <memory_resource>
 #include <span>
 
 #include "extras/calls/layout.h"
@@ -22,7 +23,10 @@ class BlobWriter {
   bool Holds(int64_t offset, std::span<const std::byte> bytes);
 
   std::unique_ptr<io::OutputFile> file_;
-  std::multimap<std::pair<int64_t, uint32_t>, int64_t> offsets_;  // By size and checksum.
+  // Lasting nodes among a model's passing tensors would keep the heap from reusing their space.
+  std::pmr::monotonic_buffer_resource nodes_{size_t{1} << 20};
+  // By size and checksum.
+  std::pmr::multimap<std::pair<int64_t, uint32_t>, int64_t> offsets_{&nodes_};
   int64_t size_ = 0;
 };
 
