@@ -4,19 +4,61 @@ import os
 import re
 
 import pytest
+import torch
+import transformers
 
-from support import ROOT
+import tensorhaul
+from support import ROOT, assert_same_bits, assert_same_tensors, read_folder
+from support.manual import examples, run_python, run_shell
+
+SAMPLE = ROOT / "samples/tiny-fp8"
 
 
-@pytest.mark.parametrize(
-    "page", ["README.md", "docs/python.md", "docs/models.md", "docs/serving.md"]
-)
-def test_the_python_examples_run(page, tmp_path, monkeypatch):
+@pytest.fixture(autouse=True)
+def in_a_clone(tmp_path, monkeypatch):
     os.symlink(ROOT / "samples", tmp_path / "samples")
     monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
-    assert examples
-    exec("\n".join(examples), {})
+
+
+def test_the_readme_loads_resumes_and_exports(tmp_path):
+    assert [run_python("README.md")["step"] for _ in range(2)] == [0, 1]
+    commands = examples("README.md", "sh")[0].splitlines()
+    run_shell("\n".join(line for line in commands if line.startswith("tensorhaul ")))
+    assert_same_tensors(read_folder(tmp_path / "hf"), tensorhaul.load(SAMPLE))
+
+
+def test_loading_a_model():
+    logits = run_python("docs/models.md")["logits"]
+    tensorhaul.convert(SAMPLE, "plain", dequantize=True)
+    expected = transformers.AutoModelForCausalLM.from_pretrained("plain")
+    assert_same_bits(logits, expected(torch.tensor([[1, 2, 3]])).logits)
+
+
+def test_the_python_reference():
+    names = run_python("docs/python.md")
+    assert_same_bits(names["rows"], names["weight"].read(dtype=torch.float32)[192:])
+    assert tensorhaul.load("head.pt")["step"] == 7
+
+
+def test_the_drop_in_for_safetensors(tmp_path):
+    run_python("docs/serving.md")
+    copy = tmp_path / "copy.safetensors"
+    assert_same_tensors(*(tensorhaul.load(path, dequantize=False) for path in (copy, SAMPLE)))
+
+
+def test_the_drop_ins_for_dcp():
+    state_dict = {"weight": torch.arange(6.0)}
+    ((name, weight),) = run_python("docs/drop-ins.md", state_dict=state_dict)["state"].items()
+    assert_same_bits(weight, tensorhaul.open(SAMPLE)[name].read(dtype=torch.float32))
+    assert_same_tensors(tensorhaul.load("step-1000"), state_dict)
+
+
+def test_passing_a_batch():
+    names = run_python("docs/packed-buffers.md")
+    assert [len(buffer) for buffer in names["buffers"]] == names["sizes"]
+    for decoded, sample in zip(names["decoded"], names["samples"], strict=True):
+        assert_same_bits(decoded["tokens"], sample["tokens"])
+        assert decoded["reward"] == sample["reward"]
 
 
 def test_links_lead_to_files_and_headings():
