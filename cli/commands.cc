@@ -15,8 +15,11 @@ namespace {
 
 constexpr int kExitFound = 1;
 
-ReportStyle StyleOf(const Arguments& arguments) {
-  return arguments.json ? ReportStyle::kJson : ReportStyle::kText;
+template <typename Result>
+void PrintReport(const Result& result, const Arguments& arguments) {
+  TextOptions text = TextOptionsOfOutput();
+  text.all = arguments.all;
+  Print(result.Report(arguments.json ? ReportStyle::kJson : ReportStyle::kText, text));
 }
 
 // Runs `work` with the job's options and a progress bar, which is gone when it returns.
@@ -65,7 +68,14 @@ int Write(const Arguments& arguments, const Command& command) {
 }  // namespace
 
 int RunInspect(const Arguments& arguments) {
-  Print(Inspect(arguments.source, arguments.options.source, StyleOf(arguments)));
+  const ConvertOptions& shared = arguments.options;
+  PrintReport(WithProgress(arguments,
+                           [&](const JobOptions& job) {
+                             return Examine(arguments.source,
+                                            {shared.source, job, shared.select, shared.include,
+                                             shared.exclude, arguments.stats});
+                           }),
+              arguments);
   return 0;
 }
 
@@ -79,20 +89,21 @@ int RunShard(const Arguments& arguments) {
 }
 
 int RunDiff(const Arguments& arguments) {
+  const ConvertOptions& shared = arguments.options;
   const DiffResult result = WithProgress(arguments, [&](const JobOptions& job) {
     return Diff(arguments.source, arguments.destination,
-                {arguments.atol, arguments.rtol, job, arguments.options.source,
-                 arguments.options.merge_lora});
+                {arguments.atol, arguments.rtol, job, shared.source, shared.merge_lora, arguments.a,
+                 arguments.b, shared.select, shared.include, shared.exclude});
   });
-  Print(result.Report(StyleOf(arguments)));
+  PrintReport(result, arguments);
   return result.same() ? 0 : kExitFound;
 }
 
 int RunVerify(const Arguments& arguments) {
   const VerifyResult result = WithProgress(arguments, [&](const JobOptions& job) {
-    return Verify(arguments.source, arguments.options.source, job);
+    return Verify(arguments.source, arguments.options.source, job, arguments.strict);
   });
-  Print(result.Report(StyleOf(arguments)));
+  PrintReport(result, arguments);
   return result.ok() ? 0 : kExitFound;
 }
 

@@ -3,6 +3,7 @@
 #include <string>
 
 #include "tensorhaul/convert.h"
+#include "tensorhaul/diff.h"
 
 // What each command does once its arguments are parsed. Each returns the exit status.
 namespace tensorhaul::cli {
@@ -13,9 +14,14 @@ struct Arguments {
   std::string mesh;
   std::string plan;
   bool json = false;
+  bool all = false;
+  bool stats = false;
+  bool strict = false;
   double atol = 0;
   double rtol = 0;
-  // Its `source` and `job` serve every command.
+  DiffSide a;
+  DiffSide b;
+  // Every command takes the options that it shares with convert from here.
   ConvertOptions options;
 };
 

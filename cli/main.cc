@@ -1,10 +1,9 @@
 // The command line's grammar.
-#include <fmt/core.h>
-
 #include <CLI/CLI.hpp>
 #include <cstdio>
 
 #include "commands.h"
+#include "misuse.h"
 #include "tensorhaul/error.h"
 #include "tensorhaul/version.h"
 #include "terminal.h"
@@ -65,6 +64,13 @@ void AddJobOptions(CLI::App& command, JobOptions& job) {
       ->type_name("N");
 }
 
+void AddFilters(CLI::App& command, ConvertOptions& options) {
+  AddRepeated(command, "--include", "GLOB", "Keep only the tensors that match; repeatable",
+              options.include);
+  AddRepeated(command, "--exclude", "GLOB", "Drop the tensors that match; repeatable",
+              options.exclude);
+}
+
 void AddConvertOptions(CLI::App& command, Arguments& arguments) {
   ConvertOptions& options = arguments.options;
   command.add_option("SRC", arguments.source, "A checkpoint file or folder")->required();
@@ -97,10 +103,7 @@ void AddConvertOptions(CLI::App& command, Arguments& arguments) {
   command.add_flag_callback(
       "--no-default-keep", [&] { options.default_keep = false; },
       "Quantize embeddings, norms, routers and the output head too");
-  AddRepeated(command, "--include", "GLOB", "Keep only the tensors that match; repeatable",
-              options.include);
-  AddRepeated(command, "--exclude", "GLOB", "Drop the tensors that match; repeatable",
-              options.exclude);
+  AddFilters(command, options);
   AddRepeated(command, "--rename", "OLD=NEW", "Rename, as in 'model.*=net.*'; repeatable",
               options.rename);
   AddParsed(command, "--experts", "LAYOUT", "Store experts fused, or split into one tensor each",
@@ -123,14 +126,51 @@ void AddShardOptions(CLI::App& command, Arguments& arguments) {
   command.get_option("DST")->description("A folder");
 }
 
+void AddInspectOptions(CLI::App& command, Arguments& arguments) {
+  command.add_option("SRC", arguments.source, "A checkpoint file or folder")->required();
+  command.add_flag("--stats", arguments.stats,
+                   "Read the values: range, RMS, NaN, and layers that stand out");
+  command.add_option("--select", arguments.options.select, "Show only this subtree, such as model")
+      ->type_name("SUBTREE");
+  AddFilters(command, arguments.options);
+  command.add_flag("--all", arguments.all, "Fold no list");
+  command.add_flag("--json", arguments.json, "Print JSON, with every tensor");
+  AddJobOptions(command, arguments.options.job);
+  AddSourceOptions(command, arguments.options.source);
+}
+
+// The options of side A also go without their suffix.
+void AddSideOptions(CLI::App& command, const std::string& side, DiffSide& options) {
+  const std::string suffix = side == "A" ? "-a" : "-b";
+  const auto names = [&](const std::string& name) {
+    return name + suffix + (side == "A" ? "," + name : "");
+  };
+  command.add_option("--select" + suffix, options.select, "Keep only this subtree of " + side)
+      ->type_name("SUBTREE");
+  command
+      .add_option(names("--layout"), options.layout,
+                  "The layout of " + side + ", as for convert (recognised)")
+      ->type_name("LAYOUT");
+  AddRepeated(command, names("--rename"), "OLD=NEW", "Rename in " + side + "; repeatable",
+              options.rename);
+}
+
 void AddDiffOptions(CLI::App& command, Arguments& arguments) {
   command.add_option("A", arguments.source, "A checkpoint file or folder")->required();
   command.add_option("B", arguments.destination, "Another, in any format")->required();
   command.add_option("--atol", arguments.atol, "The absolute error to allow (0)")->type_name("X");
   command.add_option("--rtol", arguments.rtol, "The error to allow, relative to B (0)")
       ->type_name("X");
+  command
+      .add_option("--select", arguments.options.select,
+                  "Keep this subtree where that makes the names agree")
+      ->type_name("SUBTREE");
+  AddSideOptions(command, "A", arguments.a);
+  AddSideOptions(command, "B", arguments.b);
+  AddFilters(command, arguments.options);
   AddParsed(command, "--merge-lora", "DIR", "Merge this PEFT adapter into A first",
             [&](const std::string& text) { arguments.options.merge_lora = AdapterPath(text); });
+  command.add_flag("--all", arguments.all, "Fold no list");
   command.add_flag("--json", arguments.json, "Print JSON");
   AddJobOptions(command, arguments.options.job);
   AddSourceOptions(command, arguments.options.source);
@@ -138,6 +178,8 @@ void AddDiffOptions(CLI::App& command, Arguments& arguments) {
 
 void AddVerifyOptions(CLI::App& command, Arguments& arguments) {
   command.add_option("SRC", arguments.source, "A checkpoint file or folder")->required();
+  command.add_flag("--strict", arguments.strict,
+                   "Also fail on infinities, a misfit with the config, and unchecked weight files");
   command.add_flag("--json", arguments.json, "Print JSON");
   AddJobOptions(command, arguments.options.job);
   AddSourceOptions(command, arguments.options.source);
@@ -151,32 +193,6 @@ class Formatter : public CLI::Formatter {
                : CLI::Formatter::make_option_name(option, is_positional);
   }
 };
-
-std::string DescribeMisuse(const CLI::App* app, const CLI::Error& error) {
-  const bool extras = dynamic_cast<const CLI::ExtrasError*>(&error) != nullptr;
-  std::string cause = error.what();
-  // A stray argument may be a signed URL.
-  for (const std::string& stray : app->remaining(true)) {
-    const size_t at = cause.find(stray);
-    if (at != std::string::npos && stray.find("://") != std::string::npos) {
-      cause.replace(at, stray.size(), "(a URL)");
-    }
-  }
-  if (app->get_subcommands().empty()) {
-    return fmt::format("tensorhaul: error: {}\n\n{}", Printable(cause), app->help());
-  }
-  const CLI::App& command = *app->get_subcommands().front();
-  const auto hint = [&](const char* option, const char* words) {
-    const CLI::Option* found = command.get_option_no_throw(option);
-    return extras && found != nullptr && found->count() > 0 ? words : "";
-  };
-  return fmt::format(
-      "tensorhaul: error: {}\n{}{}Run 'tensorhaul {} --help' for the options.\n", Printable(cause),
-      hint("--dequantize", "A dtype is given like this: --dequantize=bf16\n"),
-      extras ? "An option takes one value; quote a pattern, so that the shell leaves it alone.\n"
-             : "",
-      command.get_name());
-}
 
 int Run(int argc, char** argv) {
   CLI::App app("Inspect, convert, dequantize, shard and check model checkpoints.", "tensorhaul");
@@ -199,13 +215,12 @@ int Run(int argc, char** argv) {
                 ->callback([&arguments, &status, run] { status = run(arguments); });
   };
 
-  CLI::App& inspect = add_command("inspect", "Describe a checkpoint from its headers",
-                                  "  tensorhaul inspect DeepSeek-V3\n"
-                                  "  tensorhaul inspect model.safetensors --json",
-                                  RunInspect);
-  inspect.add_option("SRC", arguments.source, "A checkpoint file or folder")->required();
-  inspect.add_flag("--json", arguments.json, "Print JSON, with every tensor");
-  AddSourceOptions(inspect, arguments.options.source);
+  AddInspectOptions(add_command("inspect", "Describe a checkpoint",
+                                "  tensorhaul inspect DeepSeek-V3\n"
+                                "  tensorhaul inspect step-1000 --stats --select model\n"
+                                "  tensorhaul inspect model.safetensors --json",
+                                RunInspect),
+                    arguments);
 
   AddConvertOptions(
       add_command(
@@ -225,7 +240,8 @@ int Run(int argc, char** argv) {
                               RunShard),
                   arguments);
   AddDiffOptions(add_command("diff", "Compare the tensors of two checkpoints",
-                             "  tensorhaul diff step-1000 step-1000.pt\n"
+                             "  tensorhaul diff step-2000 step-1000\n"
+                             "  tensorhaul diff step-1000 exported --select model\n"
                              "  tensorhaul diff model-fp8 model-bf16 --atol 0.01 --rtol 0.05",
                              RunDiff),
                  arguments);

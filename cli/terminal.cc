@@ -10,6 +10,7 @@
 #include <cmath>
 #include <csignal>
 #include <cstdio>
+#include <cstdlib>
 #include <system_error>
 
 #include "tensorhaul/error.h"
@@ -37,9 +38,14 @@ std::string FormatDuration(double seconds) {
                      : fmt::format("{}s", whole);
 }
 
-int TerminalWidth() {
+int TerminalWidth(int descriptor) {
   winsize size{};
-  return ioctl(STDERR_FILENO, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+  return ioctl(descriptor, TIOCGWINSZ, &size) == 0 && size.ws_col > 0 ? size.ws_col : 80;
+}
+
+std::string_view Setting(const char* name) {
+  const char* const value = std::getenv(name);  // NOLINT(concurrency-mt-unsafe)
+  return value != nullptr ? value : "";
 }
 
 }  // namespace
@@ -59,6 +65,11 @@ void Print(std::string_view text) {
   if (errno != EPIPE) {
     throw Error(ErrorKind::kIo, "standard output", std::generic_category().message(errno), errno);
   }
+}
+
+TextOptions TextOptionsOfOutput() {
+  if (isatty(STDOUT_FILENO) == 0) return {};
+  return {TerminalWidth(STDOUT_FILENO), Setting("NO_COLOR").empty() && Setting("TERM") != "dumb"};
 }
 
 void PrintWarnings(const std::vector<std::string>& warnings) {
@@ -89,7 +100,7 @@ bool ProgressBar::operator()(const Progress& progress) {
                     FormatSize(progress.done_bytes), FormatSize(progress.total_bytes),
                     FormatSize(std::llround(done / seconds())),
                     FormatDuration(seconds() * (1 - fraction) / fraction));
-    const int columns = TerminalWidth();
+    const int columns = TerminalWidth(STDERR_FILENO);
     const int width = std::clamp(columns - 56, 1, 40);
     std::string bar(static_cast<size_t>(fraction * width), '#');
     bar.resize(width, '.');

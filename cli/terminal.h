@@ -5,6 +5,7 @@
 #include <string_view>
 #include <vector>
 
+#include "tensorhaul/inspect.h"
 #include "tensorhaul/job.h"
 
 namespace tensorhaul::cli {
@@ -17,6 +18,9 @@ void RaisePendingSignal();
 
 // Writes to standard output. A reader that has gone away is no error.
 void Print(std::string_view text);
+
+// The width and the colour of standard output, if it is a terminal. NO_COLOR turns colour off.
+TextOptions TextOptionsOfOutput();
 
 void PrintWarnings(const std::vector<std::string>& warnings);
 

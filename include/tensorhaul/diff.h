@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -10,6 +11,15 @@
 #include "tensorhaul/inspect.h"
 
 namespace tensorhaul {
+
+// What is done to one checkpoint before it is compared. The options are as for Convert.
+struct DiffSide {
+  std::string select{};
+  // It takes the other side's config if this one has none. If it is empty, it is recognised for a
+  // side that has no name in common with the other's model.
+  std::string layout{};
+  std::vector<std::string> rename{};
+};
 
 // Elements agree if |a - b| <= atol + rtol * |b|, or both are NaN. With a tolerance, a change of
 // dtype alone is listed but is no difference.
@@ -21,6 +31,13 @@ struct DiffOptions {
   SourceOptions source{};
   // The folder of a PEFT LoRA, which is merged into the first checkpoint.
   std::filesystem::path merge_lora{};
+  DiffSide a{};
+  DiffSide b{};
+  // A subtree to keep in either side or both, whichever gives them the most names in common.
+  std::string select{};
+  // These patterns see the names that the other options have made.
+  std::vector<std::string> include{};
+  std::vector<std::string> exclude{};
 };
 
 // A tensor that is not the same in both checkpoints.
@@ -34,21 +51,41 @@ struct TensorDiff {
   int64_t elements_beyond_tolerance = 0;
   double max_absolute_error = 0;
   double max_relative_error = 0;  // Relative to b.
+  // ||a - b|| / ||b||. It is infinite if b is zero, or a NaN or an infinity has no match.
+  double relative_error = 0;
+  // These three are of the places where both are finite. The cosine is NaN if a norm is zero.
+  double cosine = 1;
+  double norm_a = 0;
+  double norm_b = 0;
+  int64_t nans_a = 0;
+  int64_t nans_b = 0;
+  int64_t infinities_a = 0;
+  int64_t infinities_b = 0;
+};
+
+// A saved value that is not the same in both checkpoints. It may be absent from one.
+struct ValueDiff {
+  std::string path;
+  std::optional<Value> a;
+  std::optional<Value> b;
 };
 
 struct TENSORHAUL_API DiffResult {
   std::vector<std::string> only_in_a{};
   std::vector<std::string> only_in_b{};
   int64_t common_tensors = 0;
-  std::vector<TensorDiff> changed{};
+  std::vector<TensorDiff> changed{};  // The worst first.
   std::vector<std::string> warnings{};
+  // Empty unless both checkpoints hold saved values.
+  std::vector<ValueDiff> values{};
 
+  // Only the tensors count.
   bool same() const;
-  std::string Report(ReportStyle style = ReportStyle::kText) const;
+  std::string Report(ReportStyle style = ReportStyle::kText, const TextOptions& text = {}) const;
 };
 
 // Compares the logical tensors of two checkpoints, whatever their formats, shardings and
-// quantization. Values that are no tensors are not compared.
+// quantization.
 TENSORHAUL_API DiffResult Diff(const std::filesystem::path& a, const std::filesystem::path& b,
                                const DiffOptions& options = {});
 

@@ -24,14 +24,18 @@ struct TENSORHAUL_API VerifyResult {
   std::vector<std::string> problems{};
   std::vector<Nans> nans{};
   std::vector<std::string> warnings{};
+  // Masks hold these on purpose, so they are also among the warnings, or if strict the problems.
+  std::vector<Nans> infinities{};
 
   bool ok() const { return problems.empty() && nans.empty(); }
-  std::string Report(ReportStyle style = ReportStyle::kText) const;
+  std::string Report(ReportStyle style = ReportStyle::kText, const TextOptions& text = {}) const;
 };
 
 // Reads all of a checkpoint. Damage is a result; only a failure to look, such as a wrong path or
-// a refused read, throws.
+// a refused read, throws. Infinities, a model that does not fit its config, and weight files of the
+// folder that were not checked are warnings, or with `strict` problems.
 TENSORHAUL_API VerifyResult Verify(const std::filesystem::path& path,
-                                   const SourceOptions& source = {}, const JobOptions& job = {});
+                                   const SourceOptions& source = {}, const JobOptions& job = {},
+                                   bool strict = false);
 
 }  // namespace tensorhaul

@@ -64,6 +64,7 @@ void BindActivations(nb::module_& module);
 void BindBatches(nb::module_& module);
 void BindCheckpoint(nb::module_& module);
 void BindDropIns(nb::module_& module);
+void BindExamining(nb::module_& module);
 void BindPack(nb::module_& module);
 void BindRemote(nb::module_& module);
 void BindRuns(nb::module_& module);

@@ -96,4 +96,5 @@ NB_MODULE(_core, module) {
   BindRuns(module);
   BindRemote(module);
   BindDropIns(module);
+  BindExamining(module);
 }

@@ -6,9 +6,11 @@ import typing as _typing
 from . import _aws_keys, _core
 from ._api.checkpoint import Checkpoint, LazyTensor, open
 from ._api.convert import ConvertResult, convert
+from ._api.examine import diff, inspect, verify
 from ._api.load import load
 from ._api.load_into import LoadResult, load_into
 from ._api.manager import CheckpointManager
+from ._api.reports import DiffReport, InspectReport, VerifyReport
 from ._api.restore import restore
 from ._api.save import save, save_async
 from ._dist.placements import Replicate, Shard, Sharding, StridedShard
@@ -35,8 +37,10 @@ __all__ = [
     "CheckpointManager",
     "ConvertResult",
     "CorruptError",
+    "DiffReport",
     "Error",
     "ExistsError",
+    "InspectReport",
     "InvalidArgumentError",
     "LazyTensor",
     "LoadResult",
@@ -50,13 +54,17 @@ __all__ = [
     "StorageError",
     "StridedShard",
     "UnsupportedError",
+    "VerifyReport",
     "convert",
+    "diff",
+    "inspect",
     "load",
     "load_into",
     "open",
     "restore",
     "save",
     "save_async",
+    "verify",
 ]
 
 _MODULES = ("dcp", "ptq_io", "safetensors", "serial_utils", "sharding", "transformers", "views")

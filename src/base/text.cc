@@ -63,6 +63,16 @@ std::optional<std::string_view> WithoutSuffix(std::string_view text, std::string
   return text.substr(0, text.size() - suffix.size());
 }
 
+std::string WithCommas(int64_t number) {
+  std::string digits = std::to_string(number);
+  for (auto at = std::ssize(digits) - 3; at > (number < 0 ? 1 : 0); at -= 3) digits.insert(at, ",");
+  return digits;
+}
+
+std::string Counted(int64_t count, std::string_view noun) {
+  return WithCommas(count).append(" ").append(noun).append(count == 1 ? "" : "s");
+}
+
 size_t Utf8SequenceLength(std::string_view text) {
   const auto first = static_cast<unsigned char>(text[0]);
   if (first < 0x80) return 1;

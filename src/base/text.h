@@ -28,6 +28,12 @@ std::optional<int64_t> ParseCount(std::string_view text);
 // `text` without `suffix`, or nothing if it does not end so.
 std::optional<std::string_view> WithoutSuffix(std::string_view text, std::string_view suffix);
 
+// "1,234".
+std::string WithCommas(int64_t number);
+
+// "1 file" or "1,234 files".
+std::string Counted(int64_t count, std::string_view noun);
+
 // Bytes in the UTF-8 sequence that non-empty `text` starts with, or 0 if it is invalid.
 size_t Utf8SequenceLength(std::string_view text);
 bool IsUtf8(std::string_view text);

@@ -159,6 +159,8 @@ struct Catalog {
   // What was saved, with each tensor by its name; null for a format that holds only tensors.
   std::shared_ptr<const Value> tree;
   LostTypes lost_types;
+  // What the trainer recorded outside that tree, such as its step; null if nothing.
+  std::shared_ptr<const Value> trainer_values;
 
   // The model's config.json, or null, and the file that it came from.
   Json config;

@@ -47,8 +47,9 @@ void NoteParams(const io::Location& folder, Catalog& catalog) {
 }
 
 void NoteMegatronArguments(const io::Location& folder, Catalog& catalog) {
-  NoteSettings(folder / "common.pt", catalog, [](const io::Location& file) {
-    return ArgumentsIn(*torch::OpenFile(file.Open()).tree);
+  NoteSettings(folder / "common.pt", catalog, [&](const io::Location& file) {
+    catalog.trainer_values = torch::OpenFile(file.Open()).tree;
+    return ArgumentsIn(*catalog.trainer_values);
   });
   if (!catalog.settings_path.empty() || catalog.tree == nullptr) return;
   const Value& states = EntryOf(*catalog.tree, "common_state/shard_0_1");

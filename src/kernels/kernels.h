@@ -55,6 +55,14 @@ struct Squares {
   double errors = 0;
 };
 
+// Of some floats. If one is NaN, `squares` is too, and the rest is unspecified.
+struct Extent {
+  float min;
+  float max;
+  float squares;  // Of the scaled values. Its last bits depend on the instruction set.
+  int32_t zeros;
+};
+
 // (left right) * scale, for row-major factors that share a dimension of size `rank`.
 struct Product {
   const float* left;
@@ -124,6 +132,9 @@ struct Kernels {
 
   // Adds to a row-major matrix. The terms are summed in order from zero, with `scale`'s one NaN.
   void (*add_product)(float* values, int64_t rows, int64_t columns, const Product& product);
+
+  // `from` is bfloat16, float16 or float32. The sum is a float, so give it a few thousand at most.
+  Extent (*extent)(DType from, const std::byte* in, int64_t count, float scale);
 };
 
 const Kernels& ScalarKernels();

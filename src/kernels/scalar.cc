@@ -229,13 +229,33 @@ void AddProduct(float* values, int64_t rows, int64_t columns, const Product& pro
   }
 }
 
+Extent ExtentOf(DType from, const std::byte* in, int64_t count, float scale) {
+  constexpr auto kInfinity = std::bit_cast<float>(kF32Infinity);
+  Extent extent{kInfinity, -kInfinity, 0, 0};
+  double squares = 0;
+  for (int64_t i = 0; i < count; ++i) {
+    float value = 0;
+    if (from == DType::kF32) {
+      std::memcpy(&value, in + (4 * i), 4);
+    } else {
+      Widen(from, in + (2 * i), &value, 1);
+    }
+    extent.min = std::min(extent.min, value);
+    extent.max = std::max(extent.max, value);
+    extent.zeros += value == 0 ? 1 : 0;
+    squares += double{value * scale} * (value * scale);
+  }
+  extent.squares = static_cast<float>(squares);
+  return extent;
+}
+
 }  // namespace
 
 const Kernels& ScalarKernels() {
   static constexpr Kernels kScalar{
       "scalar",     Widen,       Narrow,           Scale,        ExpandE4m3, LookupNibbles,
       ExpandE2m1,   Transpose,   CopyRows,         [] {},        Dequantize, UnpackRow,
-      UnpackAcross, SplitPlanes, LargestMagnitude, QuantizeE4m3, AddProduct};
+      UnpackAcross, SplitPlanes, LargestMagnitude, QuantizeE4m3, AddProduct, ExtentOf};
   return kScalar;
 }
 

@@ -52,6 +52,7 @@ HWY_INLINE void StreamBytes(hn::Vec<D> v, D /*d*/, std::byte* to) {
 
 #include "kernels/floats-inl.h"
 // These use the vector types of the one above.
+#include "kernels/extent-inl.h"
 #include "kernels/fields-inl.h"
 #include "kernels/moves-inl.h"
 #include "kernels/products-inl.h"
@@ -76,7 +77,8 @@ const Kernels* TargetKernels() {
                                SplitPlanes,
                                LargestMagnitude,
                                QuantizeE4m3,
-                               AddProduct};
+                               AddProduct,
+                               ExtentOf};
   return &kernels;
 }
 

@@ -5,6 +5,7 @@
 #include "base/fail.h"
 #include "model/config_check.h"
 #include "model/reference_check.h"
+#include "model/run_parts.h"
 #include "model/wrappers.h"
 
 namespace tensorhaul::model {
@@ -32,10 +33,7 @@ bool HasMlxLayout(const ListedTensor& tensor) {
          (tensor.shape.size() > 2 && tensor.name.find("conv") != std::string::npos);
 }
 
-bool IsOptimizerState(const ListedTensor& tensor) {
-  return tensor.name.ends_with(".exp_avg") || tensor.name.ends_with(".exp_avg_sq") ||
-         tensor.name.ends_with(".momentum_buffer");
-}
+bool IsOptimizerState(const ListedTensor& tensor) { return IsMoment(tensor.name); }
 
 std::vector<std::string> NamesOf(const Listing& tensors, bool (*is_wanted)(const ListedTensor&)) {
   std::vector<std::string> names;

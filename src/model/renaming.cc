@@ -40,14 +40,18 @@ void CheckEachMatches(std::string_view option, std::span<const std::string> patt
 
 }  // namespace
 
+bool PassesFilter(std::string_view name, std::span<const std::string> include,
+                  std::span<const std::string> exclude) {
+  return (include.empty() || MatchesAny(include, name)) && !MatchesAny(exclude, name);
+}
+
 void Filter(std::vector<LogicalTensor>& tensors, std::span<const std::string> include,
             std::span<const std::string> exclude, const std::string& path) {
   if (include.empty() && exclude.empty()) return;
   CheckEachMatches("include", include, tensors, path);
   CheckEachMatches("exclude", exclude, tensors, path);
   std::erase_if(tensors, [&](const LogicalTensor& tensor) {
-    return (!include.empty() && !MatchesAny(include, tensor.name)) ||
-           MatchesAny(exclude, tensor.name);
+    return !PassesFilter(tensor.name, include, exclude);
   });
   if (tensors.empty()) {
     Fail(ErrorKind::kInvalidArgument, path, "the include and exclude patterns leave no tensor");

@@ -14,6 +14,10 @@ namespace tensorhaul::model {
 void Filter(std::vector<views::LogicalTensor>& tensors, std::span<const std::string> include,
             std::span<const std::string> exclude, const std::string& path);
 
+// Whether Filter would keep a tensor of this name.
+bool PassesFilter(std::string_view name, std::span<const std::string> include,
+                  std::span<const std::string> exclude);
+
 // Keeps the tensors under a dotted path, and takes it off their names. Throws, naming `path`, if
 // there are none.
 void KeepSubtree(std::vector<views::LogicalTensor>& tensors, const std::string& subtree,

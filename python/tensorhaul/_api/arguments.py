@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import urllib.parse
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from .. import _core
@@ -13,6 +13,8 @@ from .._errors import InvalidArgumentError, WrongTypeError
 Path: TypeAlias = "str | os.PathLike[str]"
 Size: TypeAlias = "int | str"
 BlockSize: TypeAlias = "int | Sequence[int] | None"
+# Globs, or rules of renaming, which may also be a mapping.
+Patterns: TypeAlias = "str | Iterable[str] | None"
 # A torch or NumPy dtype, or a name such as "bf16".
 DTypeLike: TypeAlias = Any
 
@@ -70,6 +72,15 @@ def chosen_device(device: Any, map_location: Any) -> Any:
     if str(device) not in ("cpu", str(map_location)):
         raise InvalidArgumentError(f"device is {device!r}, but map_location is {map_location!r}")
     return map_location
+
+
+def pattern_list(patterns: Patterns) -> list[str]:
+    if isinstance(patterns, Mapping):
+        return [f"{old}={new}" for old, new in patterns.items()]
+    listed = [patterns] if isinstance(patterns, str) else list(patterns or ())
+    if not all(isinstance(pattern, str) for pattern in listed):
+        raise WrongTypeError(f"patterns and rules are strings, unlike {listed!r}")
+    return listed
 
 
 def byte_count(size: Size) -> int:

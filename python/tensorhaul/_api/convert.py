@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from .. import _core
-from .._errors import InvalidArgumentError, WrongTypeError, warn
+from .._errors import InvalidArgumentError, warn
 from .arguments import (
     BlockSize,
     DTypeLike,
@@ -16,6 +16,7 @@ from .arguments import (
     checked_path,
     dtype_name,
     layout_option,
+    pattern_list,
     source_options,
 )
 from .checkpoint import LazyTensor, core_of
@@ -31,15 +32,6 @@ class ConvertResult:
     """The relative error of each weight that `quantize` changed, the worst first."""
     layout: str | None = None
     """The layout that was applied."""
-
-
-def _patterns(patterns: str | Iterable[str] | None) -> list[str]:
-    if isinstance(patterns, Mapping):
-        return [f"{old}={new}" for old, new in patterns.items()]
-    listed = [patterns] if isinstance(patterns, str) else list(patterns or ())
-    if not all(isinstance(pattern, str) for pattern in listed):
-        raise WrongTypeError(f"patterns and rules are strings, unlike {listed!r}")
-    return listed
 
 
 def convert(
@@ -101,11 +93,11 @@ def convert(
     options.dtype = None if dtype is None else dtype_name(dtype)
     if quantize is not None:
         options.set_quantize(quantize)
-    options.keep = _patterns(keep)
+    options.keep = pattern_list(keep)
     options.default_keep = bool(default_keep)
-    options.include = _patterns(include)
-    options.exclude = _patterns(exclude)
-    options.rename = _patterns(rename)
+    options.include = pattern_list(include)
+    options.exclude = pattern_list(exclude)
+    options.rename = pattern_list(rename)
     if experts is not None:
         options.set_experts(experts)
     options.max_shard_size = byte_count(max_shard_size)

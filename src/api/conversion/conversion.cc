@@ -1,7 +1,6 @@
 #include "api/conversion/conversion.h"
 
 #include <algorithm>
-#include <set>
 #include <unordered_set>
 
 #include "api/adapters.h"
@@ -9,6 +8,7 @@
 #include "base/dtypes.h"
 #include "base/fail.h"
 #include "base/text.h"
+#include "catalog/files_read.h"
 #include "catalog/value_tree.h"
 #include "exec/locate.h"
 #include "formats/hf_folder/index.h"
@@ -353,19 +353,8 @@ void Conversion::AddSideFiles(OutputSpec& output) {
         formats::hf_folder::ReadJsonFile(catalog.folder / "params.json");
     quant::EraseFromModelConfig(output.edited_side_files["params.json"]);
   }
-  std::set<std::string_view> read;
-  for (const StoredPtr& tensor : catalog.tensors) {
-    for (const Chunk& chunk : tensor->chunks) read.insert(chunk.source->name());
-  }
-  const auto was_read = [&](const std::string& name) {
-    const std::string path = (catalog.folder / name).key();
-    const auto inside = read.lower_bound(path + "/");
-    // The hub's files may have been read from its cache.
-    const auto is_cached_copy = [&](std::string_view file) { return file.ends_with('/' + name); };
-    if (catalog.folder.store().is_remote() && std::ranges::any_of(read, is_cached_copy))
-      return true;
-    return read.contains(path) || (inside != read.end() && inside->starts_with(path + "/"));
-  };
+  const FilesRead read(catalog);
+  const auto was_read = [&](const std::string& name) { return read.Include(catalog.folder, name); };
   std::erase_if(side.copied, was_read);
   std::erase_if(side.skipped, was_read);
   if (!side.skipped.empty() && options_.config_from.empty()) {

@@ -50,6 +50,27 @@ model::Listing ReadReference(const io::Location& folder) {
 
 }  // namespace
 
+std::vector<std::string> FindMisfits(std::span<const LogicalTensor> written,
+                                     std::span<const LogicalTensor> dropped, const Json& config,
+                                     const model::Listing& reference, bool from_mlx) {
+  model::Listing listing = ListOf(written);
+  model::Findings findings = model::FindPlaceholders(listing);
+  if (!config.is_null()) {
+    if (from_mlx) std::ranges::move(model::FindMlxLayouts(listing), std::back_inserter(findings));
+    if (const model::Unwrapping left(listing, config, reference); !left.parts().empty()) {
+      findings.push_back(
+          "its names have parts that wrappers added, so transformers will not find "
+          "them; save the model inside the wrappers: " +
+          QuotedList(left.parts()));
+    } else if (!HoldsCodes(written)) {
+      std::ranges::move(
+          model::CheckExport({std::move(listing), ListOf(dropped)}, config, reference),
+          std::back_inserter(findings));
+    }
+  }
+  return findings;
+}
+
 ExportedModel::ExportedModel(const Destination& target, const Json& config,
                              const io::Location& base, std::string_view stem)
     : path_(target.path().key()) {
@@ -82,22 +103,7 @@ model::Unwrapping ExportedModel::Unwrap(std::span<LogicalTensor> written,
 void ExportedModel::Check(std::span<const LogicalTensor> written,
                           std::span<const LogicalTensor> dropped,
                           std::vector<std::string>& warnings, bool from_mlx) const {
-  model::Listing listing = ListOf(written);
-  model::Findings findings = model::FindPlaceholders(listing);
-  if (!config_.is_null()) {
-    if (from_mlx) std::ranges::move(model::FindMlxLayouts(listing), std::back_inserter(findings));
-    if (const model::Unwrapping left(listing, config_, reference_); !left.parts().empty()) {
-      findings.push_back(
-          "its names have parts that wrappers added, so transformers will not find "
-          "them; save the model inside the wrappers: " +
-          QuotedList(left.parts()));
-    } else if (!HoldsCodes(written)) {
-      std::ranges::move(
-          model::CheckExport({std::move(listing), ListOf(dropped)}, config_, reference_),
-          std::back_inserter(findings));
-    }
-  }
-  for (const std::string& finding : findings) {
+  for (const std::string& finding : FindMisfits(written, dropped, config_, reference_, from_mlx)) {
     warnings.push_back(
         fmt::format("{} may not be the model that was meant: {}", Printable(path_), finding));
   }

@@ -11,6 +11,13 @@
 
 namespace tensorhaul::api {
 
+// Where the `written` tensors are not the model of `config`, which may be null. The arguments are
+// as for ExportedModel::Check. Each finding is a sentence with no path.
+std::vector<std::string> FindMisfits(std::span<const views::LogicalTensor> written,
+                                     std::span<const views::LogicalTensor> dropped,
+                                     const Json& config, const model::Listing& reference,
+                                     bool from_mlx = false);
+
 // The model that an output claims to be, by having its config. Only a Hugging Face folder makes
 // that claim; for any other output this only looks for empty weights.
 class ExportedModel {

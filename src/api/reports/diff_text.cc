@@ -1,90 +1,142 @@
-// What a DiffResult looks like, as text and as JSON.
 #include <algorithm>
+#include <cmath>
+#include <set>
 
-#include "api/reports/json_lists.h"
+#include "api/examining/saved_values.h"
+#include "api/reports/text.h"
 #include "base/dims.h"
 #include "base/fail.h"
-#include "tensorhaul/diff.h"
+#include "base/text.h"
+#include "model/run_parts.h"
 
-namespace tensorhaul {
+namespace tensorhaul::api {
 namespace {
 
-double Largest(const DiffResult& result, double TensorDiff::* error) {
-  double largest = 0;
-  for (const TensorDiff& diff : result.changed) largest = std::max(largest, diff.*error);
-  return largest;
+// What matters most of a difference.
+std::string Headline(const TensorDiff& diff) {
+  if (diff.a.shape != diff.b.shape)
+    return fmt::format("shape {} against {}", FormatDims(diff.a.shape), FormatDims(diff.b.shape));
+  if (!diff.not_compared.empty()) return "not compared";
+  const std::string in_a = NotFinite(diff.nans_a, diff.infinities_a);
+  const std::string in_b = NotFinite(diff.nans_b, diff.infinities_b);
+  if (std::isinf(diff.max_absolute_error) && !(in_a.empty() && in_b.empty())) {
+    if (in_b.empty()) return in_a + " in A";
+    return in_a.empty() ? in_b + " in B" : fmt::format("{} in A, {} in B", in_a, in_b);
+  }
+  if (diff.max_absolute_error == 0) return "only the dtype";
+  return fmt::format("error {:<8} cosine {}", Rounded(diff.relative_error),
+                     std::isnan(diff.cosine) ? "-" : fmt::format("{:.4f}", diff.cosine));
 }
 
-std::string ToText(const DiffResult& result) {
+// The relative error alone would hide that B is the one that has blown up.
+std::string Growth(const TensorDiff& diff) {
+  const auto [smaller, larger] = std::minmax(diff.norm_a, diff.norm_b);
+  const bool a_is_larger = diff.norm_a > diff.norm_b;
+  if (larger <= 2 * smaller) return {};
+  if (smaller == 0) return a_is_larger ? "B is zero" : "A is zero";
+  return fmt::format(fmt::runtime(a_is_larger ? "A is {}x B" : "B is {}x A"),
+                     Rounded(larger / smaller));
+}
+
+std::string Details(const TensorDiff& diff) {
   std::string text;
-  for (const std::string& warning : result.warnings) text += "warning: " + warning + "\n";
-  // What matters comes last, where a terminal leaves it in view.
-  std::vector<TensorDiff> changed = result.changed;
-  std::ranges::stable_sort(changed, {}, &TensorDiff::differs);
-  for (const TensorDiff& diff : changed) {
-    text += fmt::format("{}: {}:", diff.differs ? "differs" : "within tolerance",
-                        Printable(diff.a.name));
-    if (diff.a.dtype != diff.b.dtype) {
-      text +=
-          fmt::format(" dtype {} against {};", DTypeName(diff.a.dtype), DTypeName(diff.b.dtype));
-    }
-    if (diff.a.shape != diff.b.shape) {
-      text +=
-          fmt::format(" shape {} against {}\n", FormatDims(diff.a.shape), FormatDims(diff.b.shape));
-    } else if (!diff.not_compared.empty()) {
-      text += fmt::format(" not compared: {}\n", diff.not_compared);
-    } else {
-      text +=
-          fmt::format(" largest error {:.6g} absolute, {:.6g} relative; {} of {} elements differ\n",
-                      diff.max_absolute_error, diff.max_relative_error,
-                      diff.elements_beyond_tolerance, ElementCount(diff.a.shape));
-    }
-  }
-  for (const std::string& name : result.only_in_a) text += "only in A: " + Printable(name) + "\n";
-  for (const std::string& name : result.only_in_b) text += "only in B: " + Printable(name) + "\n";
-  if (result.same()) {
-    return text + fmt::format("all {} tensors are {}\n", result.common_tensors,
-                              result.changed.empty() ? "the same" : "within the tolerance");
-  }
-  return text + fmt::format("{} of {} common tensors differ; {} are only in A, {} only in B\n",
-                            std::ranges::count(result.changed, true, &TensorDiff::differs),
-                            result.common_tensors, result.only_in_a.size(),
-                            result.only_in_b.size());
+  if (diff.a.dtype != diff.b.dtype)
+    text = fmt::format("{} against {}; ", DTypeName(diff.a.dtype), DTypeName(diff.b.dtype));
+  if (!diff.not_compared.empty()) return text + diff.not_compared;
+  return text + fmt::format("largest error {}; {} of {}", Rounded(diff.max_absolute_error),
+                            WithCommas(diff.elements_beyond_tolerance),
+                            Counted(ElementCount(diff.a.shape), "element"));
 }
 
-std::string ToJson(const DiffResult& result) {
-  Json changed = Json::Array();
-  for (const TensorDiff& diff : result.changed) {
-    const bool compared = diff.not_compared.empty();
-    const auto measure = [&](Json value) { return compared ? std::move(value) : Json(); };
-    Json& entry = changed.Append(Json::Object()).members().back().value;
-    entry.Set("name", Json::String(diff.a.name))
-        .Set("differs", Json::Bool(diff.differs))
-        .Set("dtype_a", Json::String(DTypeName(diff.a.dtype)))
-        .Set("dtype_b", Json::String(DTypeName(diff.b.dtype)))
-        .Set("shape_a", Json::Ints(diff.a.shape))
-        .Set("shape_b", Json::Ints(diff.b.shape))
-        .Set("not_compared", compared ? Json() : Json::String(diff.not_compared))
-        .Set("elements_beyond_tolerance", measure(Json::Int(diff.elements_beyond_tolerance)))
-        .Set("max_absolute_error", measure(Json::Double(diff.max_absolute_error)))
-        .Set("max_relative_error", measure(Json::Double(diff.max_relative_error)));
+void WriteChanged(std::string_view label, const std::vector<const TensorDiff*>& changed,
+                  size_t most, std::string_view noun, Page& page) {
+  std::vector<Row> rows;
+  for (size_t i = 0; i < page.Shown(changed.size(), most); ++i) {
+    const TensorDiff& diff = *changed[i];
+    const std::string growth = Growth(diff);
+    const bool is_grave = std::isinf(diff.max_absolute_error) || !diff.not_compared.empty();
+    const Colour doubt = growth.empty() ? Colour::kPlain : Colour::kYellow;
+    rows.push_back(
+        {{fmt::format("{}: {}:", label, diff.a.name), Headline(diff), growth, Details(diff)},
+         is_grave ? Colour::kRed : doubt});
   }
-  Json report = Json::Object();
-  report.Set("same", Json::Bool(result.same()))
-      .Set("common_tensors", Json::Int(result.common_tensors))
-      .Set("only_in_a", api::JsonStrings(result.only_in_a))
-      .Set("only_in_b", api::JsonStrings(result.only_in_b))
-      .Set("max_absolute_error", Json::Double(Largest(result, &TensorDiff::max_absolute_error)))
-      .Set("max_relative_error", Json::Double(Largest(result, &TensorDiff::max_relative_error)))
-      .Set("changed", std::move(changed))
-      .Set("warnings", api::JsonStrings(result.warnings));
-  return report.Dump(2) + "\n";
+  const size_t hidden = changed.size() - rows.size();
+  page.Table({{"", Column::kElided}, {}, {}, {"", Column::kOptional}}, std::move(rows));
+  page.More(hidden, noun);
+}
+
+void WriteChangedValues(const DiffResult& result, Page& page) {
+  std::vector<const ValueDiff*> values;
+  std::set<std::tuple<std::string_view, std::string, std::string>> seen;
+  const auto shown = [&](const std::optional<Value>& value) {
+    return value ? Shortened(Repr(*value), page.shows_all() ? 200 : 24) : "absent";
+  };
+  for (const ValueDiff& diff : result.values) {
+    const std::string_view last = std::string_view(diff.path).substr(diff.path.rfind('.') + 1);
+    if (seen.emplace(last, shown(diff.a), shown(diff.b)).second || page.shows_all())
+      values.push_back(&diff);
+  }
+  std::ranges::stable_sort(values, {}, [](const ValueDiff* diff) {
+    return std::pair(!diff->a || !diff->b, RankOfValue(diff->path));
+  });
+  values.resize(page.Shown(values.size(), 4));
+  std::vector<Row> rows;
+  rows.reserve(values.size());
+  for (const ValueDiff* diff : values) {
+    rows.push_back({{fmt::format("value: {}:", diff->path),
+                     fmt::format("{} against {}", shown(diff->a), shown(diff->b))}});
+  }
+  page.Table({{"", Column::kElided}, {}}, std::move(rows));
+  page.More(result.values.size() - values.size(), "saved value");
+}
+
+void WriteLone(std::string_view label, const std::vector<std::string>& names, Page& page) {
+  const size_t shown = page.Shown(names.size(), 4);
+  for (size_t i = 0; i < shown; ++i) page.Line(label, names[i], Colour::kYellow);
+  page.More(names.size() - shown, "tensor");
+}
+
+std::string Verdict(const DiffResult& result) {
+  if (result.same()) {
+    const std::string tensors =
+        result.common_tensors == 1
+            ? "the tensor is"
+            : fmt::format("all {} are", Counted(result.common_tensors, "tensor"));
+    const int64_t values = std::ssize(result.values);
+    return fmt::format("{} {}{}", tensors,
+                       result.changed.empty() ? "the same" : "within the tolerance",
+                       values == 0 ? ""
+                                   : fmt::format(", but {} {}", Counted(values, "saved value"),
+                                                 values == 1 ? "differs" : "differ"));
+  }
+  const int64_t differing = std::ranges::count(result.changed, true, &TensorDiff::differs);
+  return fmt::format(
+      "{} of {} {}; {} only in A, {} only in B", WithCommas(differing),
+      Counted(result.common_tensors, "common tensor"), differing == 1 ? "differs" : "differ",
+      WithCommas(std::ssize(result.only_in_a)), WithCommas(std::ssize(result.only_in_b)));
 }
 
 }  // namespace
 
-std::string DiffResult::Report(ReportStyle style) const {
-  return style == ReportStyle::kJson ? ToJson(*this) : ToText(*this);
+void Write(const DiffResult& result, Page& page) {
+  for (const std::string& warning : result.warnings)
+    page.Line("warning: ", warning, Colour::kYellow);
+  std::vector<const TensorDiff*> tolerated;
+  std::vector<const TensorDiff*> weights;
+  // Moments change more between healthy steps than a damaged weight may, so they are listed apart.
+  std::vector<const TensorDiff*> state;
+  for (const TensorDiff& diff : result.changed) {
+    const bool is_weight = model::PartOfRun(diff.a.name) == model::RunPart::kModel;
+    auto& differing = is_weight || std::isinf(diff.max_absolute_error) ? weights : state;
+    (diff.differs ? differing : tolerated).push_back(&diff);
+  }
+  WriteChanged("within tolerance", tolerated, 3, "tolerated tensor", page);
+  WriteChanged("differs", weights, 8, "tensor", page);
+  WriteChanged("differs", state, 3, "state tensor", page);
+  WriteChangedValues(result, page);
+  WriteLone("only in A: ", result.only_in_a, page);
+  WriteLone("only in B: ", result.only_in_b, page);
+  page.Line("", Verdict(result), result.same() ? Colour::kGreen : Colour::kBold);
 }
 
-}  // namespace tensorhaul
+}  // namespace tensorhaul::api

@@ -164,6 +164,12 @@ class StateDict {
     for (const Value& buffer : model_["buffer_names"].items) overlaid_.insert(buffer.text);
     Catalog catalog;
     catalog.format = "deepspeed";
+    Value values = Value::Dict();
+    for (const char* key : {"global_steps", "global_samples", "skipped_steps", "lr_scheduler",
+                            "dp_world_size", "ds_version", "ds_config"}) {
+      if (model_[key].kind != Value::Kind::kNone) values.Add(Value::String(key), model_[key]);
+    }
+    catalog.trainer_values = std::make_shared<const Value>(std::move(values));
     Names lost;
     for (StoredTensor& tensor : tensors_) {
       if (is_stage_3 && IsEmptied(tensor) && !overlaid_.contains(tensor.name)) {

@@ -102,4 +102,12 @@ bool IsCheckpointFileName(std::string_view file_name) {
   return ParseWeightsName(file_name) || dcp::IsFileName(file_name);
 }
 
+bool IsAnyWeightsName(std::string_view file_name) {
+  constexpr auto kExtensions = std::to_array<std::string_view>(
+      {".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", ".mlmodel", ".nemo"});
+  return IsCheckpointFileName(file_name) || file_name == "optimizer.bin" ||
+         std::ranges::any_of(kExtensions,
+                             [&](std::string_view end) { return file_name.ends_with(end); });
+}
+
 }  // namespace tensorhaul::formats::hf_folder

@@ -33,4 +33,7 @@ std::optional<WeightsName> ParseWeightsName(std::string_view file_name);
 // Weights, an index of them, or a file of a DCP folder.
 bool IsCheckpointFileName(std::string_view file_name);
 
+// One of those, or weights in a format that is not read.
+bool IsAnyWeightsName(std::string_view file_name);
+
 }  // namespace tensorhaul::formats::hf_folder

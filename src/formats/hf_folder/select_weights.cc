@@ -110,16 +110,6 @@ Choice ChooseNamed(const io::Location& folder, const std::vector<std::string>& e
   return choice;
 }
 
-// Nothing for a folder that this user may not list.
-std::vector<std::string> ListIfAllowed(const io::Location& folder) {
-  try {
-    return folder.List();
-  } catch (const Error& error) {
-    if (error.system_error() != EACCES) throw;
-    return {};
-  }
-}
-
 // Adds those of `entries` that hold a checkpoint or lead to one. They lie in `root`, under the
 // prefix `within`.
 void FindInner(const io::Location& root, const std::string& within,
@@ -177,6 +167,15 @@ void CheckIsNoRun(const io::Location& folder, std::vector<std::string> entries,
 }
 
 }  // namespace
+
+std::vector<std::string> ListIfAllowed(const io::Location& folder) {
+  try {
+    return folder.List();
+  } catch (const Error& error) {
+    if (error.system_error() != EACCES) throw;
+    return {};
+  }
+}
 
 Choice Choose(const io::Location& folder, const std::vector<std::string>& entries,
               const SourceOptions& options, const std::string& preferred) {

@@ -15,6 +15,9 @@ struct Choice {
   std::vector<std::string> others;  // What else `weights` could pick, for messages.
 };
 
+// Nothing for a folder that this user may not list.
+std::vector<std::string> ListIfAllowed(const io::Location& folder);
+
 // Follows the loaders' precedence, and throws kAmbiguous where that would be a guess.
 // `entries` are the folder's names, and `preferred` is the file that its config names, if any.
 Choice Choose(const io::Location& folder, const std::vector<std::string>& entries,

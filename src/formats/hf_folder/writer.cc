@@ -32,14 +32,6 @@ std::vector<size_t> ShardStarts(std::span<const TensorSpec> specs, int64_t max_s
   return starts;
 }
 
-bool IsOtherWeights(const std::string& name) {
-  constexpr auto kExtensions = std::to_array<std::string_view>(
-      {".gguf", ".onnx", ".onnx_data", ".h5", ".msgpack", ".ot", ".tflite", ".mlmodel", ".nemo"});
-  return IsCheckpointFileName(name) || name == "optimizer.bin" ||
-         std::ranges::any_of(kExtensions,
-                             [&](std::string_view end) { return name.ends_with(end); });
-}
-
 // A model is of no use without its tokenizer, while a missing picture does no harm.
 void CheckIsPresent(const io::Location& path) {
   constexpr auto kNeeded =
@@ -58,7 +50,7 @@ bool ListSubfolder(const io::Location& root, const std::string& relative,
   constexpr int kMostLevels = 8;
   if (std::ranges::count(relative, '/') >= kMostLevels) return false;
   for (const std::string& name : (root / relative).List()) {
-    if (IsOtherWeights(name)) return false;
+    if (IsAnyWeightsName(name)) return false;
     if (name.starts_with('.') || name == "__pycache__") continue;
     const std::string inner = fmt::format("{}/{}", relative, name);
     const io::EntryKind kind = (root / inner).Examine();
@@ -110,7 +102,7 @@ SideFiles ListSideFiles(const io::Location& folder) {
     std::vector<std::string> files;
     const io::EntryKind kind = (folder / name).Examine();
     if (kind == io::EntryKind::kSpecial) continue;
-    if (kind != io::EntryKind::kFolder && !IsOtherWeights(name)) {
+    if (kind != io::EntryKind::kFolder && !IsAnyWeightsName(name)) {
       CheckIsPresent(folder / name);
       side.copied.push_back(name);
     } else if (kind == io::EntryKind::kFolder && ListSubfolder(folder, name, files)) {

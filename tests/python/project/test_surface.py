@@ -18,10 +18,11 @@ from support import ROOT
 
 SAMPLE = ROOT / "samples/tiny-fp8"
 NAMES = {
-    "": """AmbiguousError Checkpoint CheckpointManager ConvertResult CorruptError Error ExistsError
-        InvalidArgumentError LazyTensor LoadResult NoSuchTensorError NotFoundError Opaque PerRank
-        Replicate Shard Sharding StorageError StridedShard UnsupportedError convert load load_into
-        open restore save save_async""",
+    "": """AmbiguousError Checkpoint CheckpointManager ConvertResult CorruptError DiffReport Error
+        ExistsError InspectReport InvalidArgumentError LazyTensor LoadResult NoSuchTensorError
+        NotFoundError Opaque PerRank Replicate Shard Sharding StorageError StridedShard
+        UnsupportedError VerifyReport convert diff inspect load load_into open restore save
+        save_async verify""",
     ".dcp": """BroadcastingTorchSaveReader DynamicMetaLoadPlanner FileSystemReader FileSystemWriter
         HuggingFaceStorageReader QuantizedHuggingFaceStorageReader dcp_to_torch_save
         torch_save_to_dcp""",
@@ -61,6 +62,8 @@ def test_the_positional_parameters():
     assert positional(tensorhaul.load_into) == ["target", "path", *options]
     assert positional(tensorhaul.save) == ["tree", "path", ("format", None)]
     assert positional(tensorhaul.convert) == ["src", "dst"]
+    assert positional(tensorhaul.inspect) == ["path", ("stats", False)]
+    assert (positional(tensorhaul.diff), positional(tensorhaul.verify)) == (["a", "b"], ["path"])
     assert positional(tensorhaul.Sharding) == ["mesh", "placements", "rank"]
     read = [("dtype", None), ("shard", None), ("out", None)]
     assert positional(tensorhaul.LazyTensor.read) == read

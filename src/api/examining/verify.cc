@@ -1,45 +1,24 @@
 #include "tensorhaul/verify.h"
 
 #include <algorithm>
-#include <atomic>
-#include <unordered_map>
 #include <unordered_set>
 
+#include "api/examining/doubts.h"
+#include "api/examining/tallies.h"
 #include "api/opened_checkpoint.h"
-#include "api/reports/json_lists.h"
 #include "base/fail.h"
+#include "base/text.h"
 #include "exec/locate.h"
-#include "exec/scan.h"
 #include "io/store.h"
-#include "kernels/measure.h"
 
 namespace tensorhaul {
 namespace {
 
 using views::LogicalTensor;
 
-// Cuts the dimensions of an expanded tensor, which only repeat its elements, to size one. Returns
-// how many elements each remaining one stands for.
-int64_t Collapse(LogicalTensor& tensor) {
-  if (tensor.role != LogicalTensor::Role::kPlain || tensor.stored.size() != 1 ||
-      tensor.stored[0]->chunks.size() != 1) {
-    return 1;
-  }
-  const Chunk& whole = tensor.stored[0]->chunks[0].Located();
-  if (std::ranges::count(whole.strides, 0) == 0) return 1;
-  Chunk chunk = whole;
-  for (size_t d = 0; d < chunk.strides.size(); ++d) {
-    if (chunk.strides[d] == 0) chunk.box.shape[d] = 1;
-  }
-  const int64_t repeats = ElementCount(whole.box.shape) / ElementCount(chunk.box.shape);
-  tensor = LogicalTensor::Of(std::make_shared<const StoredTensor>(
-      StoredTensor{tensor.name, tensor.stored[0]->dtype, chunk.box.shape, {chunk}}));
-  return repeats;
-}
-
 class Verification {
  public:
-  explicit Verification(const JobOptions& job) : job_(job) {}
+  Verification(const JobOptions& job, bool strict) : job_(job), strict_(strict) {}
 
   VerifyResult Run(const io::Location& path, const SourceOptions& options) {
     std::optional<api::OpenedCheckpoint> source;
@@ -53,28 +32,30 @@ class Verification {
       const bool unknown = refusal.error.kind() == ErrorKind::kUnsupported;
       (unknown ? result_.warnings : result_.problems).emplace_back(refusal.error.what());
     }
-    std::vector<LogicalTensor> tensors = problem ? source->AsStored() : source->Understood();
+    const std::vector<LogicalTensor> tensors = problem ? source->AsStored() : source->Understood();
     result_.tensors = std::ssize(tensors);
     exec::ChunkFinder chunks;
     for (const StoredPtr& stored : source->catalog.tensors) chunks.Add(*stored);
     chunks.Locate(job_);
     for (const StoredPtr& stored : source->catalog.tensors) Survey(*stored);
-    for (LogicalTensor& tensor : tensors) {
+    for (const LogicalTensor& tensor : tensors) {
       const auto is_unsound = [&](const auto& stored) { return unsound_.contains(stored.get()); };
-      if (std::ranges::any_of(tensor.stored, is_unsound)) continue;
-      repeats_[&tensor] = Collapse(tensor);
-      groups_.push_back({{&tensor, tensor.dtype}});
+      if (std::ranges::none_of(tensor.stored, is_unsound)) sound_.push_back(&tensor);
     }
     // One pass does for a sound checkpoint. It stops at the first damage, so then each part is
     // read by itself, to list all of it.
     const size_t known = result_.problems.size();
-    if (!Attempt([&] { Read(groups_, records_); })) {
+    if (!Attempt([&] { Read(sound_, records_); })) {
       const std::string first = std::move(result_.problems.back());
       result_.problems.pop_back();
       for (const StoredTensor& part : records_) Attempt([&] { Read({}, {&part, 1}); });
-      for (const exec::Readings& group : groups_) Attempt([&] { Read({&group, 1}, {}); });
+      for (const LogicalTensor* tensor : sound_) Attempt([&] { Read({&tensor, 1}, {}); });
       if (result_.problems.size() == known) result_.problems.push_back(first);
     }
+    NoteInfinities();
+    for (std::string& misfit : api::MisfitsWithConfig(*source, tensors, path))
+      Doubt(std::move(misfit));
+    NoteUncheckedFiles(api::UnreadWeightFiles(source->catalog, path));
     return result_;
   }
 
@@ -117,23 +98,44 @@ class Verification {
             fmt::format("tensor {} cannot be read: {}", Quoted(tensor.name), tensor.unreadable));
   }
 
-  void Read(std::span<const exec::Readings> groups, std::span<const StoredTensor> records) {
+  void Read(std::span<const LogicalTensor* const> tensors, std::span<const StoredTensor> records) {
     exec::IntegrityCheck integrity(!records.empty());
     for (const StoredTensor& part : records) integrity.Require(part);
-    std::vector<std::atomic<int64_t>> nans(groups.size());
-    exec::Scan(groups, integrity, job_, [&](size_t g, auto runs) {
-      nans[g] += kernels::CountNans(groups[g][0].dtype, runs[0]);
-    });
-    for (size_t g = 0; g < groups.size(); ++g) {
-      const LogicalTensor* tensor = groups[g][0].tensor;
-      if (nans[g] > 0) result_.nans.push_back({tensor->name, nans[g] * repeats_.at(tensor)});
+    const std::vector<kernels::Tally> tallies = api::TallyTensors(tensors, integrity, job_);
+    for (size_t i = 0; i < tensors.size(); ++i) {
+      const std::string& name = tensors[i]->name;
+      if (tallies[i].nans > 0) result_.nans.push_back({name, tallies[i].nans});
+      if (tallies[i].infinities > 0) result_.infinities.push_back({name, tallies[i].infinities});
     }
   }
 
+  void Doubt(std::string message) {
+    (strict_ ? result_.problems : result_.warnings).push_back(std::move(message));
+  }
+
+  void NoteInfinities() {
+    std::vector<std::string> names;
+    int64_t total = 0;
+    for (const auto& [name, count] : result_.infinities) {
+      names.push_back(name);
+      total = std::min(total, INT64_MAX - count) + count;
+    }
+    if (names.empty()) return;
+    Doubt(fmt::format("{} {} {}", QuotedList(names, 4), names.size() == 1 ? "holds" : "hold",
+                      Counted(total, "infinite value")));
+  }
+
+  void NoteUncheckedFiles(const std::vector<std::string>& files) {
+    if (files.empty()) return;
+    Doubt(fmt::format("{} of the folder {} not checked; pass {} path to check it: {}",
+                      Counted(std::ssize(files), "weight file"), files.size() == 1 ? "was" : "were",
+                      files.size() == 1 ? "its" : "a file's", QuotedList(files)));
+  }
+
   const JobOptions& job_;
+  bool strict_;
   VerifyResult result_;
-  std::vector<exec::Readings> groups_;
-  std::unordered_map<const LogicalTensor*, int64_t> repeats_;
+  std::vector<const LogicalTensor*> sound_;
   std::vector<StoredTensor> records_;  // Each has one chunk for each record.
   std::unordered_set<const ChecksummedRange*> seen_;
   std::unordered_set<const StoredTensor*> unsound_;
@@ -141,39 +143,12 @@ class Verification {
 
 }  // namespace
 
-std::string VerifyResult::Report(ReportStyle style) const {
-  if (style == ReportStyle::kJson) {
-    Json counts = Json::Object();
-    for (const Nans& found : nans) counts.Append(Json::Int(found.count), found.tensor);
-    Json report = Json::Object();
-    report.Set("ok", Json::Bool(ok()))
-        .Set("tensors", Json::Int(tensors))
-        .Set("checksummed_bytes", Json::Int(checksummed_bytes))
-        .Set("problems", api::JsonStrings(problems))
-        .Set("nans", std::move(counts))
-        .Set("warnings", api::JsonStrings(warnings));
-    return report.Dump(2) + "\n";
-  }
-  std::string text;
-  for (const std::string& warning : warnings) text += "warning: " + warning + "\n";
-  for (const std::string& problem : problems) text += "problem: " + problem + "\n";
-  for (const Nans& found : nans) {
-    text += fmt::format("NaN: {} holds {}\n", Printable(found.tensor), found.count);
-  }
-  if (!ok())
-    return text + fmt::format("not ok: {} problems or findings\n", problems.size() + nans.size());
-  return text + fmt::format("ok: {} tensors, {}\n", tensors,
-                            checksummed_bytes > 0
-                                ? FormatSize(checksummed_bytes) + " under checksums"
-                                : "which have no checksums");
-}
-
 VerifyResult Verify(const std::filesystem::path& path, const SourceOptions& source,
-                    const JobOptions& job) {
+                    const JobOptions& job, bool strict) {
   const io::Location location = io::Locate(path);
   // Opening it says why it is absent.
   if (!location.Exists()) location.Open();
-  return Verification(job).Run(location, source);
+  return Verification(job, strict).Run(location, source);
 }
 
 }  // namespace tensorhaul

@@ -1,14 +1,17 @@
 #include "tensorhaul/diff.h"
 
 #include <algorithm>
+#include <cmath>
+#include <map>
 #include <mutex>
+#include <unordered_map>
 
-#include "api/adapters.h"
+#include "api/examining/diff_sides.h"
+#include "api/examining/saved_values.h"
 #include "api/opened_checkpoint.h"
 #include "api/ties.h"
 #include "base/dtypes.h"
 #include "base/fail.h"
-#include "base/text.h"
 #include "exec/scan.h"
 #include "io/store.h"
 #include "kernels/measure.h"
@@ -19,40 +22,26 @@ namespace {
 using views::LogicalTensor;
 using Pair = std::pair<const LogicalTensor*, const LogicalTensor*>;
 
-api::OpenedCheckpoint OpenSide(const io::Location& path, SourceOptions options,
-                               const io::Location& adapter, const JobOptions& job) {
-  if (!path.IsFolder()) options.weights = options.variant = "";
-  api::OpenedCheckpoint source = api::OpenedCheckpoint::Open(path, options, job);
-  api::MergeAdapter(source, adapter, job);
-  return source;
-}
-
-struct Side {
-  Side(const std::filesystem::path& path, const DiffOptions& options,
-       std::vector<std::string>& warnings, const io::Location& adapter = {})
-      : source(OpenSide(io::Locate(path), options.source, adapter, options.job)),
-        tensors(source.Understood()) {
-    std::ranges::sort(tensors, NaturalLess, &LogicalTensor::name);
-    for (const LogicalTensor& tensor : tensors) by_name[tensor.name] = &tensor;
-    warnings.insert(warnings.end(), source.catalog.warnings.begin(), source.catalog.warnings.end());
-    for (const quant::Refusal& refusal : source.quantization.refusals) {
-      if (refusal.error.kind() != ErrorKind::kUnsupported) throw Error(refusal.error);
-    }
-    if (const std::string why = source.WhatStaysStored(); !why.empty()) {
-      warnings.push_back("compared as stored: " + why);
-    }
+// Finds the counterparts of the other side's tensors. The side must outlive it.
+class Counterparts {
+ public:
+  explicit Counterparts(const api::ComparedSide& side) : side_(side) {
+    for (const LogicalTensor& tensor : side.tensors) by_name_[tensor.name] = &tensor;
   }
 
-  // The counterpart of the other side's tensor. A tied head that is left out is the embedding.
-  const LogicalTensor* Match(const LogicalTensor& other) const {
-    const auto found = by_name.find(other.name);
-    return found != by_name.end() ? found->second
-                                  : api::TiedEmbedding(source.catalog.config, other, tensors);
+  bool Has(std::string_view name) const { return by_name_.contains(name); }
+
+  // A tied head that is left out is the embedding.
+  const LogicalTensor* Of(const LogicalTensor& other) const {
+    const auto found = by_name_.find(other.name);
+    return found != by_name_.end()
+               ? found->second
+               : api::TiedEmbedding(side_.source.catalog.config, other, side_.tensors);
   }
 
-  api::OpenedCheckpoint source;
-  std::vector<LogicalTensor> tensors;
-  std::unordered_map<std::string_view, const LogicalTensor*> by_name;
+ private:
+  const api::ComparedSide& side_;
+  std::unordered_map<std::string_view, const LogicalTensor*> by_name_;
 };
 
 // A quantized weight has no dtype of its own, so it takes that of its counterpart.
@@ -83,6 +72,54 @@ TensorDiff Describe(const Pair& pair, const std::string& name) {
   return diff;
 }
 
+void Record(const kernels::Deviation& found, TensorDiff& diff) {
+  diff.elements_beyond_tolerance = found.beyond_tolerance;
+  diff.max_absolute_error = found.absolute;
+  diff.max_relative_error = found.relative;
+  const long double norm_a = std::sqrt(found.a.squares);
+  const long double norm_b = std::sqrt(found.b.squares);
+  if (std::isinf(found.absolute)) {
+    diff.relative_error = found.absolute;
+  } else if (found.absolute > 0) {
+    diff.relative_error = static_cast<double>(std::sqrt(found.squared_errors) / norm_b);
+  }
+  diff.cosine = std::clamp(static_cast<double>(found.products / (norm_a * norm_b)), -1.0, 1.0);
+  diff.norm_a = static_cast<double>(norm_a);
+  diff.norm_b = static_cast<double>(norm_b);
+  diff.nans_a = found.a.nans;
+  diff.nans_b = found.b.nans;
+  diff.infinities_a = found.a.infinities;
+  diff.infinities_b = found.b.infinities;
+}
+
+// An unmatched NaN or infinity is the worst, and then what could not be compared.
+auto Severity(const TensorDiff& diff) {
+  return std::tuple(diff.differs, std::isinf(diff.max_absolute_error), !diff.not_compared.empty(),
+                    diff.relative_error);
+}
+
+std::vector<ValueDiff> CompareValues(const std::vector<SavedValue>& a,
+                                     const std::vector<SavedValue>& b) {
+  if (a.empty() || b.empty()) return {};
+  // Keys may hold dots, so two values can have one path. They pair up in their order.
+  std::multimap<std::string_view, const Value*> unmatched;
+  for (const SavedValue& saved : b) unmatched.emplace(saved.path, &saved.value);
+  std::vector<ValueDiff> found;
+  for (const auto& [path, value] : a) {
+    const auto other = unmatched.lower_bound(path);
+    if (other == unmatched.end() || other->first != path) {
+      found.push_back({path, value, std::nullopt});
+      continue;
+    }
+    if (!api::AreEqual(value, *other->second)) found.push_back({path, value, *other->second});
+    unmatched.erase(other);
+  }
+  for (const auto& [path, value] : b) {
+    if (unmatched.contains(path)) found.push_back({path, std::nullopt, value});
+  }
+  return found;
+}
+
 void Compare(const std::vector<Pair>& pairs, const DiffOptions& options, DiffResult& result) {
   std::vector<exec::Readings> groups;
   std::vector<TensorDiff*> measured;
@@ -104,14 +141,13 @@ void Compare(const std::vector<Pair>& pairs, const DiffOptions& options, DiffRes
   const bool exact = options.atol == 0 && options.rtol == 0;
   for (size_t g = 0; g < groups.size(); ++g) {
     TensorDiff& diff = *measured[g];
-    diff.elements_beyond_tolerance = deviations[g].beyond_tolerance;
-    diff.max_absolute_error = deviations[g].absolute;
-    diff.max_relative_error = deviations[g].relative;
+    Record(deviations[g], diff);
     diff.differs = diff.elements_beyond_tolerance > 0 || (exact && diff.a.dtype != diff.b.dtype);
   }
   std::erase_if(result.changed, [](const TensorDiff& diff) {
     return !diff.differs && diff.max_absolute_error == 0 && diff.a.dtype == diff.b.dtype;
   });
+  std::ranges::stable_sort(result.changed, std::greater(), Severity);
 }
 
 }  // namespace
@@ -131,8 +167,9 @@ DiffResult Diff(const std::filesystem::path& a, const std::filesystem::path& b,
          "both are files, but `weights` and `variant` pick among those of a folder");
   }
   DiffResult result;
-  const Side left(a, options, result.warnings, io::Locate(options.merge_lora));
-  const Side right(b, options, result.warnings);
+  const auto [left, right] = api::OpenSides(a, b, options, result.warnings);
+  const Counterparts in_left(left);
+  const Counterparts in_right(right);
   std::vector<Pair> pairs;
   const auto add = [&](const std::string& name, const Pair& pair, std::vector<std::string>& lone) {
     if (pair.first == nullptr || pair.second == nullptr) {
@@ -142,14 +179,15 @@ DiffResult Diff(const std::filesystem::path& a, const std::filesystem::path& b,
     }
   };
   for (const LogicalTensor& tensor : left.tensors) {
-    add(tensor.name, {&tensor, right.Match(tensor)}, result.only_in_a);
+    add(tensor.name, {&tensor, in_right.Of(tensor)}, result.only_in_a);
   }
   for (const LogicalTensor& tensor : right.tensors) {
-    if (left.by_name.contains(tensor.name)) continue;
-    add(tensor.name, {left.Match(tensor), &tensor}, result.only_in_b);
+    if (in_left.Has(tensor.name)) continue;
+    add(tensor.name, {in_left.Of(tensor), &tensor}, result.only_in_b);
   }
   result.common_tensors = std::ssize(pairs);
   Compare(pairs, options, result);
+  result.values = CompareValues(left.values, right.values);
   return result;
 }
 

@@ -1,0 +1,28 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "api/opened_checkpoint.h"
+#include "tensorhaul/inspect.h"
+
+namespace tensorhaul::api {
+
+// The values of the checkpoint's tree, and those that its trainer keeps beside it. With `select`,
+// only those under that path, which is taken off.
+std::vector<SavedValue> SavedValuesOf(const Catalog& catalog, const std::string& select,
+                                      std::vector<std::string>& warnings);
+
+// Reads the scalar tensors among these that count steps or the like. A damaged one is a warning.
+std::vector<SavedValue> ReadCounters(std::span<const views::LogicalTensor> tensors,
+                                     const std::string& select, const JobOptions& job,
+                                     std::vector<std::string>& warnings);
+
+// Of two saved values. NaN equals NaN, and a list equals a tuple.
+bool AreEqual(const Value& a, const Value& b);
+
+// Much as Python shows it. It may hold any bytes.
+std::string Repr(const Value& value);
+
+}  // namespace tensorhaul::api

@@ -1,0 +1,17 @@
+#pragma once
+
+#include <span>
+#include <vector>
+
+#include "exec/integrity_check.h"
+#include "kernels/measure.h"
+#include "views/logical.h"
+
+namespace tensorhaul::api {
+
+// Reads each tensor once, within the job's budget. The chunks must have been located. An expanded
+// tensor costs only what it stores. `integrity` is finished afterwards.
+std::vector<kernels::Tally> TallyTensors(std::span<const views::LogicalTensor* const> tensors,
+                                         exec::IntegrityCheck& integrity, const JobOptions& job);
+
+}  // namespace tensorhaul::api

@@ -1,0 +1,139 @@
+#include "api/reports/page.h"
+
+#include <algorithm>
+#include <cmath>
+#include <utility>
+
+#include "base/fail.h"
+#include "base/text.h"
+
+namespace tensorhaul::api {
+namespace {
+
+constexpr size_t kGutter = 2;
+
+bool StartsCharacter(char byte) { return (static_cast<unsigned char>(byte) & 0xC0U) != 0x80; }
+
+size_t WidthOf(std::string_view text) { return std::ranges::count_if(text, StartsCharacter); }
+
+// The bytes in the first `count` characters.
+size_t BytesOf(std::string_view text, size_t count) {
+  size_t at = 0;
+  while (at < text.size() && (!StartsCharacter(text[at]) || count-- > 0)) ++at;
+  return at;
+}
+
+// The end of a name says the most, so it keeps more of that.
+std::string Elided(std::string_view text, size_t width) {
+  const size_t whole = WidthOf(text);
+  if (whole <= width) return std::string(text);
+  const size_t head = width / 4;
+  return fmt::format("{}…{}", text.substr(0, BytesOf(text, head)),
+                     text.substr(BytesOf(text, whole - (width - head - 1))));
+}
+
+}  // namespace
+
+void Page::Append(std::string_view line, Colour colour) {
+  line = line.substr(0, line.find_last_not_of(' ') + 1);
+  if (options_.width > 0) line = line.substr(0, BytesOf(line, options_.width));
+  text_ += options_.colour && colour != Colour::kPlain
+               ? fmt::format("\033[{}m{}\033[0m\n", static_cast<int>(colour), line)
+               : fmt::format("{}\n", line);
+}
+
+void Page::More(size_t hidden, std::string_view noun) {
+  if (hidden == 0) return;
+  Line("",
+       fmt::format("... and {}; --all lists them",
+                   Counted(static_cast<int64_t>(hidden), fmt::format("more {}", noun))),
+       Colour::kFaint);
+}
+
+void Page::Line(std::string_view label, std::string_view text, Colour colour) {
+  const std::string escaped = Printable(text);
+  std::string_view rest = escaped;
+  std::string margin(label);
+  const size_t room =
+      options_.width > 0 ? std::max<int64_t>(options_.width - std::ssize(label), 1) : rest.size();
+  do {
+    size_t end = BytesOf(rest, room);
+    if (const size_t space = rest.rfind(' ', end);
+        end < rest.size() && space < rest.size() && space > 0)
+      end = space;
+    Append(margin.append(rest.substr(0, end)), colour);
+    rest.remove_prefix(std::min(rest.find_first_not_of(' ', end), rest.size()));
+    margin.assign(label.size(), ' ');
+  } while (!rest.empty());
+}
+
+void Page::Gap() {
+  if (!text_.empty() && !text_.ends_with("\n\n")) text_ += '\n';
+}
+
+std::vector<size_t> Page::Fit(const std::vector<Column>& columns,
+                              std::vector<size_t> widths) const {
+  // A name is still known at this length, and it is not shortened further for an optional column.
+  constexpr size_t kTellingWidth = 40;
+  constexpr size_t kLeastWidth = 8;
+  if (options_.width <= 0) return widths;
+  const auto excess = [&] {
+    size_t total = 0;
+    for (const size_t width : widths) total += width > 0 ? width + kGutter : 0;
+    return total - std::min(total, options_.width + kGutter);
+  };
+  const size_t elided = std::ranges::find(columns, Column::kElided, &Column::fit) - columns.begin();
+  const auto spare = [&](size_t least) {
+    return elided < widths.size() ? widths[elided] - std::min(widths[elided], least) : 0;
+  };
+  for (size_t c = columns.size(); c-- > 0 && excess() > spare(kTellingWidth);) {
+    if (columns[c].fit == Column::kOptional) widths[c] = 0;
+  }
+  if (elided < widths.size()) widths[elided] -= std::min(excess(), spare(kLeastWidth));
+  return widths;
+}
+
+void Page::Table(const std::vector<Column>& columns, std::vector<Row> rows) {
+  // One very long name must not widen every row.
+  constexpr size_t kMostPadding = 100;
+  std::vector<size_t> widths(columns.size());
+  for (Row& row : rows) {
+    for (size_t c = 0; c < columns.size(); ++c) {
+      row.cells[c] = Printable(row.cells[c]);
+      widths[c] = std::max(widths[c], std::min(WidthOf(row.cells[c]), kMostPadding));
+    }
+  }
+  Row titles{{}, Colour::kBold};
+  for (size_t c = 0; c < columns.size(); ++c) {
+    titles.cells.push_back(columns[c].title);
+    if (widths[c] > 0) widths[c] = std::max(widths[c], columns[c].title.size());
+  }
+  if (!rows.empty() && !std::ranges::all_of(titles.cells, &std::string::empty))
+    rows.insert(rows.begin(), std::move(titles));
+  widths = Fit(columns, std::move(widths));
+  for (const Row& row : rows) {
+    std::string line;
+    for (size_t c = 0; c < columns.size(); ++c) {
+      if (widths[c] == 0) continue;
+      const std::string cell = options_.width > 0 ? Elided(row.cells[c], widths[c]) : row.cells[c];
+      const std::string padding(widths[c] - std::min(widths[c], WidthOf(cell)), ' ');
+      line += columns[c].is_right_aligned ? padding + cell : cell + padding;
+      line.append(kGutter, ' ');
+    }
+    Append(line, row.colour);
+  }
+}
+
+std::string Rounded(double value) {
+  if (std::isnan(value)) return "-";
+  // Below a million, all the digits read more easily than an exponent does.
+  return std::abs(value) >= 100 && std::abs(value) < 1e6 ? WithCommas(std::llround(value))
+                                                         : fmt::format("{:.3g}", value);
+}
+
+std::string Shortened(std::string_view text, size_t most) {
+  const size_t end = BytesOf(text, most);
+  return std::string(text.substr(0, end)) + (end < text.size() ? "…" : "");
+}
+
+}  // namespace tensorhaul::api
