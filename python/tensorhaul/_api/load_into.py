@@ -15,9 +15,8 @@ from .._errors import InvalidArgumentError, warn
 from .._model import pretrained
 from .._model.matching import Report, Source, Wish, listed, match
 from .._model.ties import DeclaredTies
-from .arguments import BlockSize, Path, checked_path, layout_option, source_options
+from .arguments import BlockSize, Path, checked_path, layout_option, pattern_list, source_options
 from .checkpoint import LazyTensor, core_of, open_quietly
-from .convert import _patterns
 
 
 class LoadResult(NamedTuple):
@@ -145,7 +144,7 @@ def load_into(
             adapter = checked_path(merge_lora, "merge_lora")
             checkpoint, subtree = _core.with_adapter(base, adapter, threads), ""
             warnings.extend(checkpoint.warnings[known:])
-        rules = _patterns(rename)
+        rules = pattern_list(rename)
         return Source(checkpoint, subtree, rules, destination.models, layout_option(layout))
 
     ranks = _ranks_for(destination.tree.tensors, broadcast, group)

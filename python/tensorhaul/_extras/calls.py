@@ -12,8 +12,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeAlias, overload
 
 from .. import _core
-from .._api.arguments import Path, anchored, checked_path
-from .._api.convert import _patterns
+from .._api.arguments import Path, anchored, checked_path, pattern_list
 from .._arrays import frameworks
 from .._errors import (
     CorruptError,
@@ -129,7 +128,7 @@ def record_calls(
     A `*` takes any characters, and a glob does not look inside a module that it has matched. The
     calls appear when the block ends, and not at all if it raises.
     """
-    modules = _modules_named(model, _patterns(patterns))
+    modules = _modules_named(model, pattern_list(patterns))
     idle = dict.fromkeys(modules)
     with CallWriter(folder) as writer, contextlib.ExitStack() as hooks:
         for name, module in modules.items():

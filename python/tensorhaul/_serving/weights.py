@@ -10,8 +10,7 @@ from typing import Any
 import torch
 
 from .. import _core
-from .._api.arguments import checked_path, is_url, layout_option, source_options
-from .._api.convert import _patterns
+from .._api.arguments import checked_path, is_url, layout_option, pattern_list, source_options
 from .._arrays.deferred import DeferredTensor, PartReader
 from .._arrays.read_ahead import ReadAhead
 from .._errors import InvalidArgumentError, WrongTypeError
@@ -100,8 +99,8 @@ class Weights:
         convert.source = options.source
         convert.select = options.select or ""
         convert.layout = layout_option(options.layout)
-        convert.rename = _patterns(options.rename)
-        convert.exclude = _patterns(options.exclude)
+        convert.rename = pattern_list(options.rename)
+        convert.exclude = pattern_list(options.exclude)
         if options.path is not None:
             convert.config_from = model
         if options.merge_lora is not None:
