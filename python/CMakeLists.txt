@@ -1,10 +1,11 @@
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+# scikit-build-core asks for the stable ABI from Python 3.12 on. Without it, STABLE_ABI is ignored.
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
 execute_process(COMMAND "${Python_EXECUTABLE}" -m nanobind --cmake_dir
   OUTPUT_VARIABLE nanobind_ROOT OUTPUT_STRIP_TRAILING_WHITESPACE)
 find_package(nanobind CONFIG REQUIRED)
 
 file(GLOB binding_sources CONFIGURE_DEPENDS binding/*.cc)
-nanobind_add_module(_core NB_SUPPRESS_WARNINGS NB_DOMAIN tensorhaul ${binding_sources})
+nanobind_add_module(_core STABLE_ABI NB_SUPPRESS_WARNINGS NB_DOMAIN tensorhaul ${binding_sources})
 target_link_libraries(_core PRIVATE tensorhaul_core)
 target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL)
 tensorhaul_warnings(_core)
@@ -18,11 +19,7 @@ if(SKBUILD)
   install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_core.pyi DESTINATION tensorhaul)
   # Inside the package, it finds the wheel's libraries wherever pip puts them.
   install(TARGETS tensorhaul_cli DESTINATION tensorhaul/_bin)
-  foreach(package libhwy libsimdjson libfmt libcli11 libdeflate libzstd libmsgpack-cxx
-      libcurl4-openssl libssl libpugixml)
-    install(FILES /usr/share/doc/${package}-dev/copyright OPTIONAL RENAME ${package}
-      DESTINATION ${SKBUILD_METADATA_DIR}/licenses)
-  endforeach()
+  include(${PROJECT_SOURCE_DIR}/cmake/licenses.cmake)
 else()
   # Makes the package importable from the source tree.
   add_custom_target(python_package ALL COMMENT "Linking the extension into the source tree"

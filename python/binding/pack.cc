@@ -23,8 +23,10 @@ struct Loans {
 };
 
 pack::Bytes BytesOf(nb::handle bytes) {
-  return {reinterpret_cast<const std::byte*>(PyBytes_AS_STRING(bytes.ptr())),
-          static_cast<size_t>(PyBytes_GET_SIZE(bytes.ptr()))};
+  char* data = nullptr;
+  Py_ssize_t size = 0;
+  if (PyBytes_AsStringAndSize(bytes.ptr(), &data, &size) != 0) throw nb::python_error();
+  return {reinterpret_cast<const std::byte*>(data), static_cast<size_t>(size)};
 }
 
 // Runs `work`, and says in its errors which value or buffer it was about.
@@ -57,8 +59,10 @@ class Encoder {
     if (depth >= pack::kMaxDepth) throw TooDeep();
     if (PyDict_CheckExact(value.ptr())) {
       AddDict(value, depth);
-    } else if (PyList_Check(value.ptr()) || PyTuple_Check(value.ptr())) {
-      AddSequence(value, depth);
+    } else if (PyList_Check(value.ptr())) {
+      AddSequence(nb::borrow<nb::list>(value), depth);
+    } else if (PyTuple_Check(value.ptr())) {
+      AddSequence(nb::borrow<nb::tuple>(value), depth);
     } else if (std::optional<Borrowed> array = exchange_.BorrowArray(value)) {
       message_.AddTensor(Keep(std::move(*array)), pack::ArrayKind::kNumPy);
     } else if (std::optional<Borrowed> tensor = exchange_.BorrowTensor(value)) {
@@ -74,7 +78,7 @@ class Encoder {
     } else if (PyBool_Check(value)) {
       message_.AddBool(value == Py_True);
     } else if (PyFloat_CheckExact(value)) {
-      message_.AddFloat(PyFloat_AS_DOUBLE(value));
+      message_.AddFloat(PyFloat_AsDouble(value));
     } else if (PyBytes_CheckExact(value)) {
       message_.AddBytes(BytesOf(value));
     } else if (PyLong_CheckExact(value)) {
@@ -115,17 +119,18 @@ class Encoder {
     throw Error(ErrorKind::kInvalidArgument, "", "a list or dict changed while it was encoded");
   }
 
-  void AddSequence(nb::handle sequence, int depth) {
-    const Py_ssize_t count = PySequence_Fast_GET_SIZE(sequence.ptr());
-    message_.AddList(count);
-    for (Py_ssize_t i = 0; i < count; ++i) {
-      Add(nb::borrow(PySequence_Fast_GET_ITEM(sequence.ptr(), i)), depth + 1);
-      CheckUnchanged(PySequence_Fast_GET_SIZE(sequence.ptr()) == count);
+  template <typename Sequence>
+  void AddSequence(const Sequence& sequence, int depth) {
+    const size_t count = sequence.size();
+    message_.AddList(static_cast<int64_t>(count));
+    for (size_t i = 0; i < count; ++i) {
+      Add(nb::object(sequence[i]), depth + 1);
+      CheckUnchanged(sequence.size() == count);
     }
   }
 
   void AddDict(nb::handle dict, int depth) {
-    const Py_ssize_t count = PyDict_GET_SIZE(dict.ptr());
+    const Py_ssize_t count = PyDict_Size(dict.ptr());
     message_.AddMap(count);
     Py_ssize_t position = 0;
     for (Py_ssize_t i = 0; i < count; ++i) {
@@ -135,7 +140,7 @@ class Encoder {
       const nb::object held = nb::borrow(value);
       Add(nb::borrow(key), depth + 1);
       Add(held, depth + 1);
-      CheckUnchanged(PyDict_GET_SIZE(dict.ptr()) == count);
+      CheckUnchanged(PyDict_Size(dict.ptr()) == count);
     }
   }
 

@@ -70,6 +70,25 @@ nb::object Tolerated(PyObject* result) {
   return {};
 }
 
+// These two return a new reference, or null with an exception set.
+PyObject* Call(nb::handle function, nb::handle argument) {
+  return PyObject_CallFunctionObjArgs(function.ptr(), argument.ptr(), nullptr);
+}
+
+PyObject* CallMethod(nb::handle object, nb::handle name) {
+  return PyObject_CallMethodObjArgs(object.ptr(), name.ptr(), nullptr);
+}
+
+// Describes a memoryview's memory. What the result points to belongs to the memoryview, and lasts
+// as long as that does.
+Py_buffer BufferOf(nb::handle memoryview) {
+  Py_buffer lent;
+  if (PyObject_GetBuffer(memoryview.ptr(), &lent, PyBUF_FULL_RO) != 0) throw nb::python_error();
+  const Py_buffer buffer = lent;
+  PyBuffer_Release(&lent);
+  return buffer;
+}
+
 // The bytes of a row-major tensor.
 std::optional<Memory> DenseBytes(Borrowed tensor) {
   const ConstTensorView& view = tensor.view;
@@ -107,7 +126,7 @@ Memory Memory::CopyOf(pack::Bytes bytes) {
 }
 
 const nb::object& Anchors::Of(nb::handle tensor) {
-  nb::object storage = Checked(PyObject_CallMethodNoArgs(tensor.ptr(), storage_name_.ptr()));
+  nb::object storage = Checked(CallMethod(tensor, storage_name_));
   if (!storage.is(last_storage_)) {
     last_anchor_ = exchange_.hooks().attr("Anchor")(storage);
     last_storage_ = std::move(storage);
@@ -153,7 +172,7 @@ std::optional<Borrowed> Exchange::BorrowTensor(nb::handle object) {
   // DLPack would drop a lazy sign.
   const bool is_complex = row != torch->dtypes.end() && row->name.starts_with("complex");
   if (row == torch->dtypes.end() || (is_complex && object.attr("is_conj")().is(Py_True)) ||
-      Checked(PyObject_CallMethodNoArgs(object.ptr(), is_neg_name_.ptr())).is(Py_True)) {
+      Checked(CallMethod(object, is_neg_name_)).is(Py_True)) {
     return std::nullopt;
   }
   nb::object carried = nb::borrow(object);
@@ -162,7 +181,7 @@ std::optional<Borrowed> Exchange::BorrowTensor(nb::handle object) {
     if (!carried.is_valid()) return std::nullopt;
   }
   // It raises for the sparse, nested and meta tensors, which are too rare to ask about first.
-  nb::object capsule = Tolerated(PyObject_CallOneArg(torch->to_dlpack.ptr(), carried.ptr()));
+  nb::object capsule = Tolerated(Call(torch->to_dlpack, carried));
   if (!capsule.is_valid()) return std::nullopt;
   const auto* const tensor =
       static_cast<const nb::dlpack::dltensor*>(PyCapsule_GetPointer(capsule.ptr(), kCapsuleName));
@@ -185,7 +204,7 @@ std::optional<Borrowed> Exchange::BorrowArray(nb::handle object) const {
       std::ranges::find_if(array_dtypes_, [&](const DTypeRow& it) { return it.object.is(dtype); });
   if (row == array_dtypes_.end()) return std::nullopt;
   nb::object owner = Checked(PyMemoryView_FromObject(object.ptr()));
-  const Py_buffer& buffer = *PyMemoryView_GET_BUFFER(owner.ptr());
+  const Py_buffer buffer = BufferOf(owner);
   ConstTensorView view{buffer.buf, row->dtype, Dims(buffer.shape, buffer.shape + buffer.ndim)};
   for (int d = 0; d < buffer.ndim; ++d) {
     if (buffer.strides[d] < 0 || buffer.strides[d] % buffer.itemsize != 0) return std::nullopt;
@@ -208,10 +227,11 @@ Memory Exchange::BorrowBytes(nb::handle object, const char* role, size_t index, 
   } else if (std::optional<Borrowed> tensor = BorrowTensor(object)) {
     if (std::optional<Memory> memory = DenseBytes(std::move(*tensor))) return std::move(*memory);
   }
-  if (!view.is_valid() || PyBuffer_IsContiguous(PyMemoryView_GET_BUFFER(view.ptr()), 'C') == 0) {
+  Py_buffer buffer = view.is_valid() ? BufferOf(view) : Py_buffer{};
+  if (!view.is_valid() || PyBuffer_IsContiguous(&buffer, 'C') == 0) {
     view = Checked(PyMemoryView_FromObject(hooks_.attr("as_bytes")(object, role, index).ptr()));
+    buffer = BufferOf(view);
   }
-  const Py_buffer& buffer = *PyMemoryView_GET_BUFFER(view.ptr());
   return {std::span(static_cast<std::byte*>(buffer.buf), buffer.len), buffer.readonly != 0, view};
 }
 
@@ -229,8 +249,7 @@ nb::object Exchange::Wrap(const pack::Array& array, const Memory& memory) {
   }
   const bool direct = row->carrier.is_none();
   const dtype_code code = direct ? CodeOf(row->dtype) : dtype_code::Int;
-  nb::object tensor = Checked(
-      PyObject_CallOneArg(torch.from_dlpack.ptr(), Export(array, code, width, memory.owner).ptr()));
+  nb::object tensor = Checked(Call(torch.from_dlpack, Export(array, code, width, memory.owner)));
   return direct ? tensor : tensor.attr("view")(row->object);
 }
 

@@ -8,6 +8,8 @@ import sys
 import pytest
 
 from support import ROOT, assert_same_tensors, cli, read_folder
+from support.archives import debians_sources
+from support.mock_server import MockServer
 
 SAMPLE = ROOT / "samples/tiny-fp8"
 WEIGHT = "model.layers.0.mlp.up_proj.weight"
@@ -36,15 +38,21 @@ def check_output(folder):
     assert_same_tensors(read_folder(folder / "out"), read_folder(folder / "expected"))
 
 
-def check_pip_install(requirement, folder):
+def check_pip_install(requirement, folder, python=sys.executable):
     folder.mkdir()
-    run(sys.executable, "-m", "venv", "venv", cwd=folder)
+    run(python, "-m", "venv", "venv", cwd=folder)
     run("venv/bin/pip", "install", requirement, cwd=folder)
     assert "torch" not in run("venv/bin/pip", "list", cwd=folder)
     run("venv/bin/tensorhaul", "convert", SAMPLE, "out", "--dequantize", cwd=folder)
     check_output(folder)
-    printed = run("venv/bin/python", ROOT / "examples/read_shard.py", SAMPLE, WEIGHT, cwd=folder)
-    assert printed == "rank 1 of 4 holds 64 of 256 rows in bfloat16\n"
+    with MockServer() as server:
+        server.put("m", SAMPLE)
+        url = f"{server.url}/web/m/"
+        run("venv/bin/tensorhaul", "diff", url, SAMPLE, cwd=folder)
+        for path in SAMPLE, url:
+            example = ROOT / "examples/read_shard.py"
+            printed = run("venv/bin/python", example, path, WEIGHT, cwd=folder)
+            assert printed == "rank 1 of 4 holds 64 of 256 rows in bfloat16\n"
     version = run("venv/bin/python", "-m", "tensorhaul", "--version", cwd=folder)
     assert version == cli("--version").stdout
     assert list(folder.glob("venv/lib/*/site-packages/tensorhaul/_core.pyi"))
@@ -73,15 +81,26 @@ def test_pip_installs_the_git_url(tmp_path, cached_build):
 
 @pytest.mark.full
 @pytest.mark.timeout(1800)
-def test_pip_installs_the_sdist_and_the_self_contained_wheel(tmp_path, cached_build):
+def test_pip_installs_the_sdist_and_the_self_contained_wheel(tmp_path, cached_build, monkeypatch):
+    debians_sources(tmp_path / "archives")
+    monkeypatch.setenv("TENSORHAUL_ARCHIVES", str(tmp_path / "archives"))
     run(ROOT / "dev", "dist", tmp_path / "dist", cwd=tmp_path)
-    [sdist], [wheel] = (list(tmp_path.glob(f"dist/*{end}")) for end in (".tar.gz", ".whl"))
+    [sdist] = tmp_path.glob("dist/*.tar.gz")
     check_pip_install(sdist, tmp_path / "sdist")
-    check_pip_install(wheel, tmp_path / "wheel")
+    wheels = sorted(tmp_path.glob("dist/*-manylinux_2_28_*.whl"))
+    # The last wheel is built with Python 3.12.
+    for wheel, version in zip(wheels, ["3.10", "3.11", "3.13"], strict=True):
+        prefix = tmp_path / f"python-{version}"
+        channel = ["--override-channels", "-c", "conda-forge"]
+        run("micromamba", "create", "-y", "-p", prefix, *channel, f"python={version}", cwd=tmp_path)
+        check_pip_install(wheel, tmp_path / f"wheel-{version}", prefix / "bin/python")
 
-    [package] = tmp_path.glob("wheel/venv/lib/*/site-packages/tensorhaul")
+    [package] = tmp_path.glob("wheel-3.11/venv/lib/*/site-packages/tensorhaul")
     linked = run("ldd", package / "_bin/tensorhaul", *package.glob("*.so"), cwd=tmp_path)
     found = re.findall(r"(\S+)\.so\S* => (\S+)", linked)
     outside = {name for name, path in found if not path.startswith(str(tmp_path))}
     assert "libc" in outside
-    assert outside <= {"libc", "libm", "libstdc++", "libgcc_s", "libz", "libresolv"}
+    of_glibc = {"libc", "libm", "libresolv", "libpthread", "libdl", "librt"}
+    assert outside <= of_glibc | {"libstdc++", "libgcc_s", "libz"}
+    licensed = {path.name for path in package.parent.glob("tensorhaul-*/licenses/*")}
+    assert licensed >= {"LICENSE", "nanobind", "libhwy", "simdjson", "libcurl", "openssl"}
