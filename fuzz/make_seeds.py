@@ -230,6 +230,10 @@ def folder_seeds() -> None:
         ["layers.0.attention.wq.weight", "tok_embeddings.weight", "other"], torch.ones(2, 4)
     )
     folder("meta", {f"consolidated.0{rank}.pth": piece for rank in range(2)})
+    values = {"step": torch.tensor(7), "args": argparse.Namespace(lr=0.1, betas=(0.9, b"x"))}
+    state = b'{"global_step": 7, "epoch": 0.5, "log_history": [{"loss": 2.5}]}'
+    run = saved({"model": piece, "best": np.float64(0.5), **values}, True)
+    write("folder", "values", b"run.pt", run, b"trainer_state.json", state)
 
 
 def model_seeds() -> None:

@@ -22,6 +22,7 @@
 #include "io/memory_store.h"
 #include "model/layouts/apply.h"
 #include "model/lora/merge.h"
+#include "tensorhaul/inspect.h"
 #include "tensorhaul/internal/pack.h"
 
 namespace tensorhaul::fuzz {
@@ -98,6 +99,14 @@ void Folder(std::string_view input) {
   };
   formats::ReadCheckpoint({*store, "run"}, {}, in_turn,
                           [](Catalog catalog) { Exercise(std::move(catalog)); });
+  const io::ScopedMount mount("run", store);
+  const InspectResult result = Examine("run", {.job = {.threads = 1}});
+  Require(Accepts([&] { Json::Parse(result.Report(ReportStyle::kJson), "report"); }),
+          "a report is JSON");
+  const std::string text =
+      result.Report(ReportStyle::kText, {.width = static_cast<int>(input.size() % 100)});
+  for (const std::string_view line : Split(text, "\n"))
+    Require(Printable(line) == line, "a report is safe to print");
 }
 
 // From "NAME DTYPE SIZE...", with bytes that repeat `pattern`. Null if that is no tensor.

@@ -60,17 +60,26 @@ void CountSubtrees(InspectResult& result) {
   }
 }
 
+// Equal for tensors that share their stored elements, and empty if that cannot be told. It takes no
+// read.
+Dims PlaceInFiles(const LogicalTensor& tensor) {
+  Dims place;
+  for (const StoredPtr& stored : tensor.stored) {
+    for (const Chunk& chunk : stored->chunks) {
+      if (!chunk.locator) continue;
+      const auto file = reinterpret_cast<intptr_t>(chunk.source.get());
+      place.insert(place.end(), {file, chunk.locator->position(), ElementCount(chunk.box.shape)});
+    }
+  }
+  return place.empty() ? api::TieKey(tensor) : place;
+}
+
 int64_t CountModel(std::span<const LogicalTensor> tensors, const std::string& select) {
   std::set<Dims> ties;
   int64_t parameters = 0;
   for (const LogicalTensor& tensor : tensors) {
     if (model::PartOfRun(JoinPath(select, tensor.name)) != model::RunPart::kModel) continue;
-    // Chunks that must be searched for are each in a record of their own.
-    const auto is_unlocated = [](const StoredPtr& stored) {
-      return std::ranges::any_of(stored->chunks, &Chunk::is_unlocated);
-    };
-    const Dims key =
-        std::ranges::any_of(tensor.stored, is_unlocated) ? Dims() : api::TieKey(tensor);
+    const Dims key = PlaceInFiles(tensor);
     if (key.empty() || ties.insert(key).second) parameters += ElementCount(tensor.declared_shape());
   }
   return parameters;

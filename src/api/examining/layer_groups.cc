@@ -76,7 +76,6 @@ double Median(std::vector<double> values) {
 
 // Healthy layers differ too, so a tensor must be far both in itself and for its group's spread.
 void AddOutliers(const LayerGroup& group, std::vector<Outlier>& outliers) {
-  constexpr double kSpreads = 4;
   const double least_disparity = group.members[0]->info.shape.size() > 1 ? 4 : 16;
   std::vector<Outlier> all;
   std::vector<double> sizes;
@@ -88,7 +87,7 @@ void AddOutliers(const LayerGroup& group, std::vector<Outlier>& outliers) {
   if (all.size() < 2) return;
   const double typical = Median(sizes);
   for (double& size : sizes) size = Disparity(size, typical);
-  const double limit = least_disparity * std::pow(Median(sizes), kSpreads);
+  const double limit = least_disparity * Median(sizes);
   for (size_t i = 0; i < all.size(); ++i) {
     if (sizes[i] > limit) outliers.push_back({std::move(all[i].name), all[i].rms, typical});
   }

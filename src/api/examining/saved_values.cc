@@ -125,12 +125,12 @@ std::string Hexadecimal(std::string_view bytes) {
   return digits;
 }
 
-std::string ReprOfItems(const std::vector<Value>& items, std::string_view brackets,
-                        bool are_pairs) {
+std::string ReprOfItems(const std::vector<Value>& items, std::string_view brackets, bool are_pairs,
+                        int digits = 0) {
   std::string text(1, brackets[0]);
   for (size_t i = 0; i < items.size(); ++i) {
     if (i > 0) text += are_pairs && i % 2 == 1 ? ": " : ", ";
-    text += Repr(items[i]);
+    text += Repr(items[i], digits);
   }
   return text + brackets[1];
 }
@@ -211,8 +211,10 @@ bool AreEqual(const Value& a, const Value& b) {
          (a.real == b.real || (std::isnan(a.real) && std::isnan(b.real)));
 }
 
-std::string Repr(const Value& value) {
+std::string Repr(const Value& value, int digits) {
   switch (value.kind) {
+    case Kind::kFloat:
+      return digits > 0 ? fmt::format("{:.{}g}", value.real, digits) : KeyName(value, 0);
     case Kind::kString:
       return "'" + value.text + "'";
     case Kind::kBytes:
@@ -220,9 +222,9 @@ std::string Repr(const Value& value) {
     case Kind::kBigInt:
       return Hexadecimal(std::string(value.text.rbegin(), value.text.rend()));
     case Kind::kList:
-      return ReprOfItems(value.items, "[]", false);
+      return ReprOfItems(value.items, "[]", false, digits);
     case Kind::kTuple:
-      return ReprOfItems(value.items, "()", false);
+      return ReprOfItems(value.items, "()", false, digits);
     case Kind::kSet:
     case Kind::kDict:
     case Kind::kOrderedDict:

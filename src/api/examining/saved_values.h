@@ -22,7 +22,8 @@ std::vector<SavedValue> ReadCounters(std::span<const views::LogicalTensor> tenso
 // Of two saved values. NaN equals NaN, and a list equals a tuple.
 bool AreEqual(const Value& a, const Value& b);
 
-// Much as Python shows it. It may hold any bytes.
-std::string Repr(const Value& value);
+// Much as Python shows it. It may hold any bytes. `digits`, unless 0, rounds a float and those of a
+// list or a tuple.
+std::string Repr(const Value& value, int digits = 0);
 
 }  // namespace tensorhaul::api

@@ -24,7 +24,7 @@ std::string Headline(const TensorDiff& diff) {
     return in_a.empty() ? in_b + " in B" : fmt::format("{} in A, {} in B", in_a, in_b);
   }
   if (diff.max_absolute_error == 0) return "only the dtype";
-  return fmt::format("error {:<8} cosine {}", Rounded(diff.relative_error),
+  return fmt::format("error {}, cosine {}", Rounded(diff.relative_error),
                      std::isnan(diff.cosine) ? "-" : fmt::format("{:.4f}", diff.cosine));
 }
 
@@ -56,25 +56,30 @@ void WriteChanged(std::string_view label, const std::vector<const TensorDiff*>& 
     const std::string growth = Growth(diff);
     const bool is_grave = std::isinf(diff.max_absolute_error) || !diff.not_compared.empty();
     const Colour doubt = growth.empty() ? Colour::kPlain : Colour::kYellow;
-    rows.push_back(
-        {{fmt::format("{}: {}:", label, diff.a.name), Headline(diff), growth, Details(diff)},
-         is_grave ? Colour::kRed : doubt});
+    rows.push_back({{diff.a.name + ":", Headline(diff), growth, Details(diff)},
+                    is_grave ? Colour::kRed : doubt});
   }
   const size_t hidden = changed.size() - rows.size();
-  page.Table({{"", Column::kElided}, {}, {}, {"", Column::kOptional}}, std::move(rows));
+  page.Table(
+      {{"", Column::kElided, false, fmt::format("{}: ", label)}, {}, {}, {"", Column::kOptional}},
+      std::move(rows));
   page.More(hidden, noun);
 }
 
 void WriteChangedValues(const DiffResult& result, Page& page) {
   std::vector<const ValueDiff*> values;
-  std::set<std::tuple<std::string_view, std::string, std::string>> seen;
-  const auto shown = [&](const std::optional<Value>& value) {
-    return value ? Shortened(Repr(*value), page.shows_all() ? 200 : 24) : "absent";
+  std::set<std::pair<std::string_view, std::string>> seen;
+  const auto both = [&](const ValueDiff& diff) {
+    const auto shown = [&](const std::optional<Value>& value, int digits) {
+      return value ? Shortened(Repr(*value, digits), page.shows_all() ? 200 : 24) : "absent";
+    };
+    const int digits =
+        shown(diff.a, kShownDigits) == shown(diff.b, kShownDigits) ? 0 : kShownDigits;
+    return fmt::format("{} against {}", shown(diff.a, digits), shown(diff.b, digits));
   };
   for (const ValueDiff& diff : result.values) {
     const std::string_view last = std::string_view(diff.path).substr(diff.path.rfind('.') + 1);
-    if (seen.emplace(last, shown(diff.a), shown(diff.b)).second || page.shows_all())
-      values.push_back(&diff);
+    if (seen.emplace(last, both(diff)).second || page.shows_all()) values.push_back(&diff);
   }
   std::ranges::stable_sort(values, {}, [](const ValueDiff* diff) {
     return std::pair(!diff->a || !diff->b, RankOfValue(diff->path));
@@ -83,10 +88,9 @@ void WriteChangedValues(const DiffResult& result, Page& page) {
   std::vector<Row> rows;
   rows.reserve(values.size());
   for (const ValueDiff* diff : values) {
-    rows.push_back({{fmt::format("value: {}:", diff->path),
-                     fmt::format("{} against {}", shown(diff->a), shown(diff->b))}});
+    rows.push_back({{diff->path + ":", both(*diff)}});
   }
-  page.Table({{"", Column::kElided}, {}}, std::move(rows));
+  page.Table({{"", Column::kElided, false, "value: "}, {}}, std::move(rows));
   page.More(result.values.size() - values.size(), "saved value");
 }
 

@@ -84,7 +84,7 @@ void WriteValues(const InspectResult& result, Page& page) {
   values.resize(page.Shown(values.size(), 14));
   std::vector<Row> rows;
   for (const SavedValue* saved : values) {
-    const std::string value = Repr(saved->value);
+    const std::string value = Repr(saved->value, page.shows_all() ? 0 : kShownDigits);
     rows.push_back({{saved->path, Shortened(value, page.shows_all() ? kLongestValue : 32)}});
   }
   page.Gap();

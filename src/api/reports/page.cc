@@ -23,13 +23,13 @@ size_t BytesOf(std::string_view text, size_t count) {
   return at;
 }
 
-// The end of a name says the most, so it keeps more of that.
+// The end of a name says the most, so that is kept, from a dot on if there is one.
 std::string Elided(std::string_view text, size_t width) {
   const size_t whole = WidthOf(text);
   if (whole <= width) return std::string(text);
-  const size_t head = width / 4;
-  return fmt::format("{}…{}", text.substr(0, BytesOf(text, head)),
-                     text.substr(BytesOf(text, whole - (width - head - 1))));
+  text.remove_prefix(BytesOf(text, whole - width + 1));
+  if (const size_t dot = text.find('.'); dot < text.size() / 4) text.remove_prefix(dot + 1);
+  return fmt::format("…{}", text);
 }
 
 }  // namespace
@@ -79,7 +79,8 @@ std::vector<size_t> Page::Fit(const std::vector<Column>& columns,
   if (options_.width <= 0) return widths;
   const auto excess = [&] {
     size_t total = 0;
-    for (const size_t width : widths) total += width > 0 ? width + kGutter : 0;
+    for (size_t c = 0; c < widths.size(); ++c)
+      total += widths[c] > 0 ? columns[c].label.size() + widths[c] + kGutter : 0;
     return total - std::min(total, options_.width + kGutter);
   };
   const size_t elided = std::ranges::find(columns, Column::kElided, &Column::fit) - columns.begin();
@@ -117,6 +118,7 @@ void Page::Table(const std::vector<Column>& columns, std::vector<Row> rows) {
       if (widths[c] == 0) continue;
       const std::string cell = options_.width > 0 ? Elided(row.cells[c], widths[c]) : row.cells[c];
       const std::string padding(widths[c] - std::min(widths[c], WidthOf(cell)), ' ');
+      line += columns[c].label;
       line += columns[c].is_right_aligned ? padding + cell : cell + padding;
       line.append(kGutter, ' ');
     }

@@ -22,13 +22,14 @@ enum class Colour : uint8_t {
 struct Column {
   enum Fit : uint8_t {
     kWhole,
-    kElided,    // It loses its middle if the row is too wide. A table has one at most.
+    kElided,    // It loses its beginning if the row is too wide. A table has one at most.
     kOptional,  // The last of these are left out first.
   };
 
   std::string title{};
   Fit fit = kWhole;
   bool is_right_aligned = false;
+  std::string label{};  // It stands before each cell, and is never cut.
 };
 
 struct Row {

@@ -129,17 +129,17 @@ void WriteStatsTable(const InspectResult& result, Page& page) {
   std::vector<Row> rows;
   for (const LayerGroup& group : GroupLayers(result.tensors, !page.shows_all())) {
     const GroupStats stats(group);
-    rows.push_back({{group.name, Rounded(stats.rms()), Chart(group, 16), Rounded(stats.min),
-                     Rounded(stats.max), CountOrNothing(stats.nans),
-                     CountOrNothing(stats.infinities), CountOrNothing(stats.zeros)},
+    rows.push_back({{group.name, Rounded(stats.rms()), Chart(group, 16),
+                     fmt::format("{} to {}", Rounded(stats.min), Rounded(stats.max)),
+                     CountOrNothing(stats.nans), CountOrNothing(stats.infinities),
+                     CountOrNothing(stats.zeros)},
                     stats.nans + stats.infinities > 0 ? Colour::kRed : Colour::kPlain});
   }
   page.Gap();
   page.Table({{"name", Column::kElided},
               {"RMS", Column::kWhole, true},
               {"by layer"},
-              {"min", Column::kOptional, true},
-              {"max", Column::kOptional, true},
+              {"min to max", Column::kOptional},
               {"NaN", Column::kOptional, true},
               {"inf", Column::kOptional, true},
               {"zeros", Column::kOptional, true}},

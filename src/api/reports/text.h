@@ -11,6 +11,9 @@
 // The reports for people.
 namespace tensorhaul::api {
 
+// Of a saved number, unless all of it is asked for.
+inline constexpr int kShownDigits = 6;
+
 void Write(const InspectResult& result, Page& page);
 void Write(const DiffResult& result, Page& page);
 void Write(const VerifyResult& result, Page& page);

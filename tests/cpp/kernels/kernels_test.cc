@@ -3,6 +3,7 @@
 #include <gtest/gtest.h>
 
 #include <bit>
+#include <cmath>
 #include <cstring>
 #include <numeric>
 #include <random>
@@ -182,6 +183,39 @@ TEST(Kernels, ExpandEveryPairOfE2m1Codes) {
     ExpectTwins(2 * kStride, exponent % 2 * 2, [&](const Kernels& k, std::byte* out) {
       k.expand_e2m1(pairs.data(), exponents.data(), kCount, {out, kStride}, exponent % 4 < 2);
     });
+  }
+}
+
+TEST(Kernels, ExtentAtEveryLengthAndOddAddresses) {
+  std::vector<float> values(257);
+  for (size_t i = 0; i < values.size(); ++i)
+    values[i] = i % 5 == 0 ? -0.0F : std::sin(static_cast<float>(i * i));
+  for (const DType type : {DType::kBF16, DType::kF16, DType::kF32}) {
+    Bytes in(1 + (4 * values.size()));
+    std::memcpy(&in[1], values.data(), 4 * values.size());
+    if (type != DType::kF32)
+      ScalarKernels().narrow(type, values.data(), &in[1], std::ssize(values));
+    for (const Kernels* kernels : testing::RunnableKernels()) {
+      for (int64_t count = 0; count <= std::ssize(values); ++count) {
+        const Extent expected = ScalarKernels().extent(type, &in[1], count, 4);
+        const Extent actual = kernels->extent(type, &in[1], count, 4);
+        ASSERT_EQ(std::tie(actual.min, actual.max, actual.zeros),
+                  std::tie(expected.min, expected.max, expected.zeros))
+            << kernels->name << " at " << count;
+        ASSERT_NEAR(actual.squares, expected.squares, 1e-5 * expected.squares) << kernels->name;
+      }
+    }
+  }
+}
+
+TEST(Kernels, ExtentShowsANanAnywhere) {
+  for (const Kernels* kernels : testing::RunnableKernels()) {
+    for (size_t at = 0; at < 70; ++at) {
+      std::vector<float> values(70, 1);
+      values[at] = NAN;
+      const auto* const in = reinterpret_cast<const std::byte*>(values.data());
+      ASSERT_TRUE(std::isnan(kernels->extent(DType::kF32, in, 70, 1).squares)) << kernels->name;
+    }
   }
 }
 
