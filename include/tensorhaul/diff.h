@@ -16,7 +16,7 @@ namespace tensorhaul {
 struct DiffSide {
   std::string select{};
   // It takes the other side's config if this one has none. If it is empty, it is recognised for a
-  // side that has no name in common with the other's model.
+  // side whose names mostly differ from those of the other's model.
   std::string layout{};
   std::vector<std::string> rename{};
 };

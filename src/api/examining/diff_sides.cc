@@ -154,8 +154,10 @@ std::pair<ComparedSide, ComparedSide> OpenSides(const std::filesystem::path& a_p
     if (!side->options.select.empty())
       model::KeepSubtree(side->tensors, side->options.select, catalog.path);
   }
+  // A framework may share a name or two with transformers, such as that of the head.
+  const auto fewer = static_cast<int64_t>(std::min(a.tensors.size(), b.tensors.size()));
   const bool may_recognise = options.a.rename.empty() && options.b.rename.empty() &&
-                             CountCommon(NamesUnder(a, ""), NamesUnder(b, "")) == 0;
+                             2 * CountCommon(NamesUnder(a, ""), NamesUnder(b, "")) < fewer;
   bool is_export = LayOutSide(a, b, may_recognise, warnings);
   is_export = LayOutSide(b, a, may_recognise, warnings) || is_export;
   if (!options.merge_lora.empty()) {

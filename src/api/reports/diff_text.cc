@@ -114,10 +114,11 @@ std::string Verdict(const DiffResult& result) {
                                                  values == 1 ? "differs" : "differ"));
   }
   const int64_t differing = std::ranges::count(result.changed, true, &TensorDiff::differs);
-  return fmt::format(
-      "{} of {} {}; {} only in A, {} only in B", WithCommas(differing),
-      Counted(result.common_tensors, "common tensor"), differing == 1 ? "differs" : "differ",
-      WithCommas(std::ssize(result.only_in_a)), WithCommas(std::ssize(result.only_in_b)));
+  return fmt::format("{} of {} {}; {} only in A, {} only in B", WithCommas(differing),
+                     Counted(result.common_tensors, "common tensor"),
+                     differing == 1 || result.common_tensors == 1 ? "differs" : "differ",
+                     WithCommas(std::ssize(result.only_in_a)),
+                     WithCommas(std::ssize(result.only_in_b)));
 }
 
 }  // namespace

@@ -23,13 +23,21 @@ size_t BytesOf(std::string_view text, size_t count) {
   return at;
 }
 
-// The end of a name says the most, so that is kept, from a dot on if there is one.
+// The end of a name says the most, so that is kept, with the numbers of its layer and its expert.
 std::string Elided(std::string_view text, size_t width) {
+  constexpr size_t kLeastEnd = 12;
   const size_t whole = WidthOf(text);
   if (whole <= width) return std::string(text);
-  text.remove_prefix(BytesOf(text, whole - width + 1));
-  if (const size_t dot = text.find('.'); dot < text.size() / 4) text.remove_prefix(dot + 1);
-  return fmt::format("…{}", text);
+  size_t cut = BytesOf(text, whole - width + 1);
+  if (const size_t dot = text.find('.', cut - 1); dot < cut + (width / 4)) cut = dot + 1;
+  for (size_t dot = text.find('.'); dot < cut - 1; dot = text.find('.', dot + 1)) {
+    const size_t end = text.find_first_not_of("0123456789", dot + 1);
+    if (end == dot + 1 || end == std::string_view::npos || text[end] != '.') continue;
+    if (width < end - dot + kLeastEnd) break;
+    return fmt::format("…{}{}", text.substr(dot + 1, end - dot - 1),
+                       Elided(text.substr(end), width - (end - dot)));
+  }
+  return fmt::format("…{}", text.substr(cut));
 }
 
 }  // namespace

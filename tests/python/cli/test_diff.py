@@ -106,7 +106,7 @@ def test_a_frameworks_run_compares_with_its_export(fixture, run, layout, tmp_pat
     cli("diff", run, export)
     cli("diff", run, export, "--layout", layout)
     assert tensorhaul.diff(export, run, layout_b=layout).same
-    assert tensorhaul.diff(run, export, layout_a="none").common_tensors == 0
+    assert tensorhaul.diff(run, export, layout_a="none").common_tensors <= 1
     tensors = tensorhaul.load(export)
     name = "model.layers.1.self_attn.q_proj.weight"
     tensors[name] = tensors[name].flip(0)

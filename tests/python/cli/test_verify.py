@@ -61,7 +61,8 @@ def test_the_usual_checkpoints_raise_no_doubt(tmp_path):
     model = tiny_llama(tie_word_embeddings=True)
     model.save_pretrained(tmp_path / "hf", max_shard_size="4kB")
     tensorhaul.save({"model": model, "step": 1}, tmp_path / "dcp", format="dcp")
-    kept = [ROOT / "tests/data" / f"{name}-v1" for name in ("dcp", "fp8", "safetensors", "sharded")]
+    kept = [ROOT / "tests/data" / f"{name}-v1" for name in ("dcp", "sharded")]
+    kept += [ROOT / "tests/data" / f"{name}-v1/folder" for name in ("fp8", "safetensors")]
     shard = min((tmp_path / "hf").glob("model-0*"))
     for path in (
         tmp_path / "hf",
