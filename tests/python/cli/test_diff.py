@@ -108,7 +108,7 @@ def test_a_frameworks_run_compares_with_its_export(fixture, run, layout, tmp_pat
     assert tensorhaul.diff(export, run, layout_b=layout).same
     assert tensorhaul.diff(run, export, layout_a="none").common_tensors <= 1
     tensors = tensorhaul.load(export)
-    name = "model.layers.1.self_attn.q_proj.weight"
+    name = max(name for name in tensors if "q_proj" in name)
     tensors[name] = tensors[name].flip(0)
     tensorhaul.save(tensors, tmp_path / "wrong")
     shutil.copy(export / "config.json", tmp_path / "wrong")
