@@ -52,7 +52,11 @@ Json Json::Object() { return {Type::kObject, ""}; }
 
 Json Json::Double(double value) {
   if (std::isnan(value)) return String("nan");
-  return {std::isinf(value) ? Type::kString : Type::kNumber, fmt::format("{}", value)};
+  std::string text = fmt::format("{}", value);
+  if (std::isinf(value)) return String(text);
+  // Python would read a whole number as an int.
+  if (text.find_first_of(".e") == std::string::npos) text += ".0";
+  return {Type::kNumber, text};
 }
 
 Json Json::Array() { return {Type::kArray, ""}; }

@@ -45,9 +45,10 @@ bool IsMountPoint(const fs::path& path) {
     return rename((path / kAbsent).c_str(), (path.parent_path() / kAbsent).c_str()) != 0 &&
            errno == EXDEV;
   }
+  constexpr uint64_t kMountRoot = 0x2000;  // STATX_ATTR_MOUNT_ROOT, which older headers lack.
   struct statx status{};
   return statx(AT_FDCWD, path.c_str(), AT_SYMLINK_NOFOLLOW, STATX_TYPE, &status) == 0 &&
-         (status.stx_attributes & STATX_ATTR_MOUNT_ROOT) != 0;
+         (status.stx_attributes & kMountRoot) != 0;
 }
 
 int TryRename(const fs::path& from, const fs::path& to, unsigned flags) {

@@ -203,3 +203,10 @@ def test_the_steps_of_trainers(tmp_path):
     (tmp_path / "trainer_state.json").write_text("{")
     assert "trainer_state.json" in tensorhaul.inspect(tmp_path).warnings[0]
     assert tensorhaul.inspect(FIXTURES / "zero3-bf16/run").values["global_steps"] > 0
+
+
+def test_a_whole_float_stays_a_float(tmp_path):
+    torch.save({"w": torch.ones(2, 3), "clip": 1.0, "step": 1}, tmp_path / "a.pt")
+    report = tensorhaul.inspect(tmp_path / "a.pt", stats=True)
+    found = report.values["clip"], report.tensors[0].stats.max, report.values["step"]
+    assert [type(value) for value in found] == [float, float, int]
