@@ -74,6 +74,8 @@ std::string DescribeMisuse(const CLI::App* app, const CLI::Error& error) {
   const CLI::App& command = *app->get_subcommands().front();
   if (const std::string suggestions = SuggestOptions(command); !suggestions.empty())
     return fmt::format("tensorhaul: error: {}\n{}", Printable(cause), suggestions);
+  const std::vector<std::string> strays = command.remaining();
+  const bool has_stray_value = extras && !strays.empty() && !strays.front().starts_with("--");
   const auto hint = [&](const char* option, const char* words) {
     const CLI::Option* found = command.get_option_no_throw(option);
     return extras && found != nullptr && found->count() > 0 ? words : "";
@@ -81,8 +83,9 @@ std::string DescribeMisuse(const CLI::App* app, const CLI::Error& error) {
   return fmt::format(
       "tensorhaul: error: {}\n{}{}Run 'tensorhaul {} --help' for the options.\n", Printable(cause),
       hint("--dequantize", "A dtype is given like this: --dequantize=bf16\n"),
-      extras ? "An option takes one value; quote a pattern, so that the shell leaves it alone.\n"
-             : "",
+      has_stray_value
+          ? "An option takes one value; quote a pattern, so that the shell leaves it alone.\n"
+          : "",
       command.get_name());
 }
 

@@ -32,7 +32,7 @@ struct InspectOptions {
   std::string select{};
   std::vector<std::string> include{};
   std::vector<std::string> exclude{};
-  // Read every tensor, for its TensorStats.
+  // Read every tensor, for its TensorStats. Layers that Megatron stacks are then listed one by one.
   bool stats = false;
 };
 
@@ -68,7 +68,7 @@ struct Subtotal {
   int64_t stored_bytes = 0;
 };
 
-// A tensor whose RMS is far from that of the same tensor in other layers.
+// A tensor whose RMS is far from that of the same tensor in other layers, or a matrix of zeros.
 struct Outlier {
   std::string name;
   double rms = 0;

@@ -1,5 +1,6 @@
 #include "tensorhaul/internal/remote.h"
 
+#include <sys/syscall.h>
 #include <unistd.h>
 
 #include "common.h"
@@ -9,7 +10,7 @@ namespace {
 
 // Only the main thread hears of signals, and others must not take the GIL for nothing.
 void CheckSignalsOnMainThread() {
-  if (gettid() != getpid()) return;
+  if (syscall(SYS_gettid) != getpid()) return;
   const nb::gil_scoped_acquire gil;
   // A destructor may wait while an exception is on its way.
   if (PyErr_Occurred() == nullptr && PyErr_CheckSignals() != 0) throw nb::python_error();

@@ -174,6 +174,8 @@ struct Catalog {
   Json index_metadata;
   // The model's folder, where the tokenizer and other side files lie; empty if there is none.
   io::Location folder;
+  // The folder of a run's step, if its torch.save files hold state that `tensors` leave out.
+  io::Location state_folder;
   // What the folder's weight files are called: "model", "diffusion_pytorch_model".
   std::string stem = "model";
 };

@@ -48,6 +48,7 @@ void NoteParams(const io::Location& folder, Catalog& catalog) {
 
 void NoteMegatronArguments(const io::Location& folder, Catalog& catalog) {
   NoteSettings(folder / "common.pt", catalog, [&](const io::Location& file) {
+    catalog.state_folder = folder;
     catalog.trainer_values = torch::OpenFile(file.Open()).tree;
     return ArgumentsIn(*catalog.trainer_values);
   });

@@ -12,6 +12,7 @@
 #include "base/fail.h"
 #include "base/text.h"
 #include "catalog/value_tree.h"
+#include "model/experts.h"
 #include "model/renaming.h"
 #include "model/wrappers.h"
 
@@ -60,14 +61,18 @@ void ChooseSubtrees(const std::string& subtree, ComparedSide& a, ComparedSide& b
   const auto is_run = [](const ComparedSide& side) { return side.source.catalog.config.is_null(); };
   const bool has_a = !of_a[1].empty();
   const bool has_b = !of_b[1].empty();
-  std::pair<bool, bool> best = {!has_b || (has_a && (is_run(a) || !is_run(b))),
+  std::pair<bool, bool> best = {has_a && (!has_b || is_run(a) || !is_run(b)),
                                 has_b && (!has_a || is_run(b) || !is_run(a))};
+  if (!has_a && !has_b) best = {true, true};
   int64_t most = 0;
   for (const auto& choice : {std::pair(true, true), {true, false}, {false, true}}) {
     const int64_t common = CountCommon(of_a.at(choice.first), of_b.at(choice.second));
     if (common > most) best = choice;
     most = std::max(most, common);
   }
+  // Some frameworks' runs have no such subtree, and then it is not their export that is meant.
+  const bool only_export_has = has_a != has_b && is_run(a) != has_a && is_run(b) != has_b;
+  if (only_export_has && 2 * most < std::ssize(has_a ? of_a[1] : of_b[1])) return;
   if (best.first) a.options.select = subtree;
   if (best.second) b.options.select = subtree;
 }
@@ -107,6 +112,26 @@ void UnwrapSides(ComparedSide& a, ComparedSide& b, Warnings& warnings) {
   warnings.emplace_back("the names are compared without what wrappers of the model had added");
 }
 
+// transformers holds fused experts, and saves them split.
+void SplitExpertsLike(ComparedSide& side, const ComparedSide& other, Warnings& warnings) {
+  const auto has_experts = [](const ComparedSide& one, bool are_split) {
+    return std::ranges::any_of(one.tensors, [&](const LogicalTensor& tensor) {
+      const auto name = model::ExpertName::Parse(tensor.name);
+      return name && name->number.has_value() == are_split;
+    });
+  };
+  if (!has_experts(side, false) || has_experts(other, false) || !has_experts(other, true)) return;
+  try {
+    std::vector<LogicalTensor> tensors = side.tensors;
+    model::RegroupExperts(tensors, false, {}, other.source.catalog, warnings);
+    side.tensors = std::move(tensors);
+    warnings.push_back(fmt::format("the fused experts of {} are compared one by one",
+                                   Quoted(WithoutSecrets(side.source.catalog.path))));
+  } catch (const Error& error) {
+    warnings.push_back(fmt::format("the experts are fused in one side only: {}", error.what()));
+  }
+}
+
 // A pattern must match in one side at least.
 void FilterSides(ComparedSide& a, ComparedSide& b, const DiffOptions& options) {
   if (options.include.empty() && options.exclude.empty()) return;
@@ -129,11 +154,11 @@ void SuggestSubtree(const ComparedSide& side, const ComparedSide& other, Warning
   const std::vector<std::string> theirs = NamesUnder(other, "");
   for (const std::string& key : keys) {
     if (CountCommon(NamesUnder(side, key), theirs) == 0) continue;
-    warnings.push_back(
-        fmt::format("no name is in both, but some under {} in {} are; --select (select= in Python) "
-                    "takes that off",
-                    Quoted(JoinPath(side.options.select, key)),
-                    Quoted(WithoutSecrets(side.source.catalog.path))));
+    warnings.push_back(fmt::format(
+        "the names do not match, but some under {} in {} do; --select (select= in Python) "
+        "takes that off",
+        Quoted(JoinPath(side.options.select, key)),
+        Quoted(WithoutSecrets(side.source.catalog.path))));
   }
 }
 
@@ -151,8 +176,7 @@ std::pair<ComparedSide, ComparedSide> OpenSides(const std::filesystem::path& a_p
     if (const std::string why = side->source.WhatStaysStored(); !why.empty())
       warnings.push_back("compared as stored: " + why);
     side->values = SavedValuesOf(catalog, side->options.select, warnings);
-    if (!side->options.select.empty())
-      model::KeepSubtree(side->tensors, side->options.select, catalog.path);
+    KeepSubtreeOrValues(side->tensors, side->options.select, side->values, catalog.path);
   }
   // A framework may share a name or two with transformers, such as that of the head.
   const auto fewer = static_cast<int64_t>(std::min(a.tensors.size(), b.tensors.size()));
@@ -174,6 +198,8 @@ std::pair<ComparedSide, ComparedSide> OpenSides(const std::filesystem::path& a_p
     renamer.Apply(side->tensors, std::move(paths), side->source.catalog.path);
   }
   if (is_export || a.options.select != b.options.select) UnwrapSides(a, b, warnings);
+  SplitExpertsLike(a, b, warnings);
+  SplitExpertsLike(b, a, warnings);
   FilterSides(a, b, options);
   if (CountCommon(NamesOf(a.tensors), NamesOf(b.tensors)) == 0) {
     SuggestSubtree(a, b, warnings);

@@ -58,10 +58,24 @@ std::vector<std::string> MisfitsWithConfig(const OpenedCheckpoint& source,
   return misfits;
 }
 
+std::vector<std::string> StateFiles(const Catalog& catalog) {
+  std::vector<std::string> found;
+  if (catalog.state_folder.empty()) return found;
+  FindUnread(catalog.state_folder, {}, 2, FilesRead(Catalog()), found);
+  std::erase_if(found, [](const std::string& file) { return !file.ends_with(".pt"); });
+  std::ranges::sort(found, NaturalLess);
+  return found;
+}
+
 std::vector<std::string> UnreadWeightFiles(const Catalog& catalog, const io::Location& path) {
   std::vector<std::string> found;
   if (!path.IsFolder()) return found;
-  FindUnread(hf_folder::ResolveHubCache(path), {}, 2, FilesRead(catalog), found);
+  const io::Location root = hf_folder::ResolveHubCache(path);
+  FindUnread(root, {}, 2, FilesRead(catalog), found);
+  std::erase_if(found, [&](const std::string& file) {
+    return !catalog.state_folder.empty() && file.ends_with(".pt") &&
+           (root / file).key().starts_with((catalog.state_folder / "").key());
+  });
   // A file of values only, such as a scheduler's, has no tensor to show that it was read.
   if (catalog.tensors.empty() && found.size() == 1) found.clear();
   std::ranges::sort(found, NaturalLess);

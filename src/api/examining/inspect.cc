@@ -9,6 +9,7 @@
 #include "api/examining/tallies.h"
 #include "api/opened_checkpoint.h"
 #include "api/ties.h"
+#include "base/fail.h"
 #include "base/text.h"
 #include "catalog/value_tree.h"
 #include "exec/locate.h"
@@ -16,6 +17,7 @@
 #include "model/renaming.h"
 #include "model/run_parts.h"
 #include "tensorhaul/error.h"
+#include "views/arrange.h"
 
 namespace tensorhaul {
 namespace {
@@ -111,21 +113,58 @@ TensorStats StatsOf(const kernels::Tally& tally) {
   return stats;
 }
 
-// `tensors` are in the order of the result's.
-void AddStats(std::span<const LogicalTensor> tensors, const InspectOptions& options,
-              InspectResult& result) {
-  std::vector<const LogicalTensor*> readable;
-  exec::ChunkFinder chunks;
+bool HasStats(const LogicalTensor& tensor) {
+  return WhyUnreadable(tensor).empty() && tensor.dtype < DType::kF4x2;
+}
+
+// Megatron stores the same tensor of all layers as one. This lists each layer, under the name that
+// it has in Megatron's model.
+void UnstackLayers(std::vector<LogicalTensor>& tensors, std::vector<InspectedTensor>& listed) {
+  constexpr std::string_view kLayers = "decoder.layers.";
+  constexpr int64_t kMostLayers = 1024;
+  std::vector<LogicalTensor> layers;
+  std::vector<InspectedTensor> listed_layers;
   for (size_t i = 0; i < tensors.size(); ++i) {
-    if (!result.tensors[i].unreadable.empty() || tensors[i].dtype >= DType::kF4x2) continue;
-    readable.push_back(&tensors[i]);
-    chunks.Add(tensors[i]);
+    const LogicalTensor& tensor = tensors[i];
+    const size_t end = tensor.name.find(kLayers) + kLayers.size();
+    if (!Contains(tensor.name, kLayers) || ParseCount(tensor.name.substr(end, 1)) ||
+        tensor.shape.size() < 2 || tensor.shape[0] > kMostLayers || tensor.shape[0] == 0 ||
+        !HasStats(tensor) || api::IsExpanded(tensor)) {
+      layers.push_back(std::move(tensors[i]));
+      listed_layers.push_back(std::move(listed[i]));
+      continue;
+    }
+    for (int64_t layer = 0; layer < tensor.shape[0]; ++layer) {
+      layers.push_back(views::Indexed(tensor, 0, layer));
+      TensorInfo& info = listed_layers.emplace_back(listed[i]).info;
+      info.name.insert(end, fmt::format("{}.", layer));
+      info.shape = layers.back().shape;
+      info.stored_bytes /= tensor.shape[0];
+    }
+  }
+  tensors = std::move(layers);
+  listed = std::move(listed_layers);
+}
+
+// `tensors` are in the order of the result's.
+void AddStats(std::vector<LogicalTensor> tensors, const InspectOptions& options,
+              InspectResult& result) {
+  exec::ChunkFinder chunks;
+  for (const LogicalTensor& tensor : tensors) {
+    if (HasStats(tensor)) chunks.Add(tensor);
   }
   chunks.Locate(options.job);
+  UnstackLayers(tensors, result.tensors);
+  std::vector<const LogicalTensor*> readable;
+  for (const LogicalTensor& tensor : tensors) {
+    if (HasStats(tensor)) readable.push_back(&tensor);
+  }
   exec::IntegrityCheck integrity(options.source.verify);
   const std::vector<kernels::Tally> tallies = api::TallyTensors(readable, integrity, options.job);
   for (size_t i = 0; i < readable.size(); ++i)
     result.tensors[readable[i] - tensors.data()].stats = StatsOf(tallies[i]);
+  std::ranges::stable_sort(result.tensors, NaturalLess,
+                           [](const InspectedTensor& tensor) -> auto& { return tensor.info.name; });
   result.outliers = api::FindOutliers(result.tensors, options.select);
 }
 
@@ -144,17 +183,7 @@ InspectResult Examine(const std::filesystem::path& path, const InspectOptions& o
   result.values = api::SavedValuesOf(catalog, options.select, result.warnings);
 
   std::vector<LogicalTensor> tensors = source.Understood();
-  if (!options.select.empty()) {
-    const auto is_inside = [&](const LogicalTensor& tensor) {
-      return tensor.name.starts_with(options.select + ".");
-    };
-    // A subtree may hold values alone, as a scheduler's does.
-    if (!result.values.empty() && std::ranges::none_of(tensors, is_inside)) {
-      tensors.clear();
-    } else {
-      model::KeepSubtree(tensors, options.select, catalog.path);
-    }
-  }
+  api::KeepSubtreeOrValues(tensors, options.select, result.values, catalog.path);
   model::Filter(tensors, options.include, options.exclude, catalog.path);
   std::ranges::sort(tensors, NaturalLess, &LogicalTensor::name);
 
@@ -176,7 +205,7 @@ InspectResult Examine(const std::filesystem::path& path, const InspectOptions& o
   DescribeAdapter(catalog, result);
   std::ranges::move(api::ReadCounters(tensors, options.select, options.job, result.warnings),
                     std::back_inserter(result.values));
-  if (options.stats) AddStats(tensors, options, result);
+  if (options.stats) AddStats(std::move(tensors), options, result);
   return result;
 }
 

@@ -76,16 +76,29 @@ double Median(std::vector<double> values) {
 
 // Healthy layers differ too, so a tensor must be far both in itself and for its group's spread.
 void AddOutliers(const LayerGroup& group, std::vector<Outlier>& outliers) {
-  const double least_disparity = group.members[0]->info.shape.size() > 1 ? 4 : 16;
+  const TensorInfo& first = group.members[0]->info;
+  const bool is_matrix = first.shape.size() > 1;
+  const double least_disparity = is_matrix ? 4 : 16;
+  // Biases and one factor of a LoRA start at zero.
+  const bool may_be_zero = !is_matrix || Contains(first.name, "lora_");
   std::vector<Outlier> all;
   std::vector<double> sizes;
+  std::vector<std::string> zeroed;
   for (const InspectedTensor* tensor : group.members) {
-    if (!tensor->stats || std::isnan(tensor->stats->rms)) continue;
-    all.push_back({tensor->info.name, tensor->stats->rms});
-    sizes.push_back(tensor->stats->rms);
+    if (!tensor->stats || std::isnan(tensor->stats->rms) || !IsFloating(tensor->info.dtype))
+      continue;
+    if (tensor->stats->rms == 0) {
+      zeroed.push_back(tensor->info.name);
+    } else {
+      all.push_back({tensor->info.name, tensor->stats->rms});
+      sizes.push_back(tensor->stats->rms);
+    }
+  }
+  const double typical = sizes.empty() ? 0 : Median(sizes);
+  if (!may_be_zero || zeroed.size() <= all.size()) {
+    for (std::string& name : zeroed) outliers.push_back({std::move(name), 0, typical});
   }
   if (all.size() < 2) return;
-  const double typical = Median(sizes);
   for (double& size : sizes) size = Disparity(size, typical);
   const double limit = least_disparity * Median(sizes);
   for (size_t i = 0; i < all.size(); ++i) {
@@ -95,19 +108,22 @@ void AddOutliers(const LayerGroup& group, std::vector<Outlier>& outliers) {
 
 }  // namespace
 
-std::vector<LayerGroup> GroupLayers(std::span<const InspectedTensor> tensors, bool fold) {
+std::vector<LayerGroup> GroupLayers(std::span<const InspectedTensor> tensors, Grouping grouping) {
   std::vector<LayerGroup> groups;
   std::vector<std::vector<Dims>> numbers;
-  std::map<std::tuple<std::vector<std::string>, DType, Dims, std::string>, size_t> positions;
+  std::map<std::tuple<std::vector<std::string>, Dims, std::string>, size_t> positions;
   for (const InspectedTensor& tensor : tensors) {
     const TensorInfo& info = tensor.info;
-    if (!fold) {
+    if (grouping == Grouping::kNone) {
       groups.push_back({info.name, {&tensor}, {0}});
       continue;
     }
     NumberedName name(info.name);
-    const auto [position, is_new] = positions.try_emplace(
-        {std::move(name.pieces), info.dtype, info.shape, info.scheme}, groups.size());
+    const std::string form = grouping == Grouping::kByDType
+                                 ? fmt::format("{} {}", DTypeName(info.dtype), info.scheme)
+                                 : "";
+    const auto [position, is_new] =
+        positions.try_emplace({std::move(name.pieces), info.shape, form}, groups.size());
     if (is_new) {
       groups.emplace_back();
       numbers.emplace_back();
@@ -123,16 +139,16 @@ std::vector<LayerGroup> GroupLayers(std::span<const InspectedTensor> tensors, bo
 std::vector<Outlier> FindOutliers(std::span<const InspectedTensor> tensors,
                                   const std::string& select) {
   std::vector<Outlier> outliers;
-  for (const LayerGroup& group : GroupLayers(tensors)) {
+  for (const LayerGroup& group : GroupLayers(tensors, Grouping::kAnyDType)) {
     const TensorInfo& info = group.members[0]->info;
     // Moments, counters and a batch norm's statistics differ widely between healthy layers.
     if (model::PartOfRun(JoinPath(select, info.name)) != model::RunPart::kOptimizer &&
-        IsFloating(info.dtype) && !info.shape.empty() && !Contains(info.name, ".running_")) {
+        !info.shape.empty() && !Contains(info.name, ".running_")) {
       AddOutliers(group, outliers);
     }
   }
   std::ranges::stable_sort(outliers, std::greater(), [](const Outlier& outlier) {
-    return Disparity(outlier.rms, outlier.typical_rms);
+    return outlier.rms == 0 ? INFINITY : Disparity(outlier.rms, outlier.typical_rms);
   });
   return outliers;
 }

@@ -8,7 +8,7 @@
 
 namespace tensorhaul::api {
 
-// Tensors of one dtype, shape and scheme whose names differ only in the numbers between their dots.
+// Tensors of one shape whose names differ only in the numbers between their dots.
 struct LayerGroup {
   std::string name;  // "layers.{0-29}.mlp.weight"
   std::vector<const InspectedTensor*> members{};
@@ -16,12 +16,17 @@ struct LayerGroup {
   std::vector<int64_t> layers{};
 };
 
-// The groups and their members keep the order of `tensors`, which must outlive them. Without
-// `fold`, each tensor is a group by itself.
-std::vector<LayerGroup> GroupLayers(std::span<const InspectedTensor> tensors, bool fold = true);
+enum class Grouping : uint8_t {
+  kNone,     // Each tensor is a group by itself.
+  kByDType,  // The members of a group have the same dtype and scheme.
+  kAnyDType,
+};
 
-// The model's tensors whose RMS is far from that of the others in their group, the farthest first.
-// `select` is the subtree that was taken off their names.
+// The groups and their members keep the order of `tensors`, which must outlive them.
+std::vector<LayerGroup> GroupLayers(std::span<const InspectedTensor> tensors, Grouping grouping);
+
+// The model's tensors whose RMS is far from that of the others in their group, and its matrices of
+// zeros, the farthest first. `select` is the subtree that was taken off their names.
 std::vector<Outlier> FindOutliers(std::span<const InspectedTensor> tensors,
                                   const std::string& select);
 

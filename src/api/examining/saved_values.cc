@@ -9,6 +9,7 @@
 #include "catalog/value_tree.h"
 #include "exec/scan.h"
 #include "formats/hf_folder/index.h"
+#include "model/renaming.h"
 #include "model/run_parts.h"
 
 namespace tensorhaul::api {
@@ -136,7 +137,10 @@ std::string ReprOfItems(const std::vector<Value>& items, std::string_view bracke
 }
 
 std::string ReprOfObject(const Value& object) {
-  std::string text = Repr(object.items[Value::kCallable]) + Repr(object.items[Value::kArguments]);
+  const std::string callable = Repr(object.items[Value::kCallable]);
+  const size_t start =
+      object.items[Value::kCallable].kind == Kind::kGlobal ? callable.find(':') + 1 : 0;
+  std::string text = callable.substr(start) + Repr(object.items[Value::kArguments]);
   for (const Value::Part part : {Value::kState, Value::kAppended, Value::kEntries}) {
     const Value& more = object.items[part];
     if (part == Value::kState ? more.kind != Kind::kNone : !more.items.empty())
@@ -153,6 +157,8 @@ std::vector<SavedValue> SavedValuesOf(const Catalog& catalog, const std::string&
   for (const auto& tree : {catalog.trainer_values, catalog.tree}) {
     if (tree != nullptr) flattening.Add(*tree, "");
   }
+  if (catalog.settings_failure)
+    WarnIfItFails(warnings, [&] { std::rethrow_exception(catalog.settings_failure); });
   if (!catalog.folder.empty()) {
     WarnIfItFails(warnings, [&] {
       const io::Location state = catalog.folder / "trainer_state.json";
@@ -167,6 +173,19 @@ std::vector<SavedValue> SavedValuesOf(const Catalog& catalog, const std::string&
   std::erase_if(values, [&](const SavedValue& saved) { return !saved.path.starts_with(prefix); });
   for (SavedValue& saved : values) saved.path.erase(0, prefix.size());
   return values;
+}
+
+void KeepSubtreeOrValues(std::vector<views::LogicalTensor>& tensors, const std::string& select,
+                         std::span<const SavedValue> values, const std::string& path) {
+  if (select.empty()) return;
+  const auto is_inside = [&](const views::LogicalTensor& tensor) {
+    return tensor.name.starts_with(select + ".");
+  };
+  if (!values.empty() && std::ranges::none_of(tensors, is_inside)) {
+    tensors.clear();
+  } else {
+    model::KeepSubtree(tensors, select, path);
+  }
 }
 
 std::vector<SavedValue> ReadCounters(std::span<const views::LogicalTensor> tensors,

@@ -14,6 +14,11 @@ namespace tensorhaul::api {
 std::vector<SavedValue> SavedValuesOf(const Catalog& catalog, const std::string& select,
                                       std::vector<std::string>& warnings);
 
+// Keeps the tensors under `select`, if that is given. A subtree that has `values` may have no
+// tensors, as a scheduler's does. Errors name `path`.
+void KeepSubtreeOrValues(std::vector<views::LogicalTensor>& tensors, const std::string& select,
+                         std::span<const SavedValue> values, const std::string& path);
+
 // Reads the scalar tensors among these that count steps or the like. A damaged one is a warning.
 std::vector<SavedValue> ReadCounters(std::span<const views::LogicalTensor> tensors,
                                      const std::string& select, const JobOptions& job,

@@ -30,6 +30,8 @@ std::optional<LogicalTensor> Collapsed(const LogicalTensor& tensor) {
 
 }  // namespace
 
+bool IsExpanded(const LogicalTensor& tensor) { return Collapsed(tensor).has_value(); }
+
 std::vector<kernels::Tally> TallyTensors(std::span<const LogicalTensor* const> tensors,
                                          exec::IntegrityCheck& integrity, const JobOptions& job) {
   std::deque<LogicalTensor> collapsed;

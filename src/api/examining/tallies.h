@@ -9,6 +9,9 @@
 
 namespace tensorhaul::api {
 
+// Whether it repeats its stored elements along a dimension. Its chunks must have been located.
+bool IsExpanded(const views::LogicalTensor& tensor);
+
 // Reads each tensor once, within the job's budget. The chunks must have been located. An expanded
 // tensor costs only what it stores. `integrity` is finished afterwards.
 std::vector<kernels::Tally> TallyTensors(std::span<const views::LogicalTensor* const> tensors,

@@ -24,8 +24,8 @@ std::string Headline(const TensorDiff& diff) {
     return in_a.empty() ? in_b + " in B" : fmt::format("{} in A, {} in B", in_a, in_b);
   }
   if (diff.max_absolute_error == 0) return "only the dtype";
-  return fmt::format("error {}, cosine {}", Rounded(diff.relative_error),
-                     std::isnan(diff.cosine) ? "-" : fmt::format("{:.4f}", diff.cosine));
+  return fmt::format("error {}{}", Rounded(diff.relative_error),
+                     std::isnan(diff.cosine) ? "" : fmt::format(", cosine {:.4f}", diff.cosine));
 }
 
 // The relative error alone would hide that B is the one that has blown up.
@@ -71,11 +71,20 @@ void WriteChangedValues(const DiffResult& result, Page& page) {
   std::set<std::pair<std::string_view, std::string>> seen;
   const auto both = [&](const ValueDiff& diff) {
     const auto shown = [&](const std::optional<Value>& value, int digits) {
-      return value ? Shortened(Repr(*value, digits), page.shows_all() ? 200 : 24) : "absent";
+      return value ? Repr(*value, digits) : "absent";
     };
     const int digits =
         shown(diff.a, kShownDigits) == shown(diff.b, kShownDigits) ? 0 : kShownDigits;
-    return fmt::format("{} against {}", shown(diff.a, digits), shown(diff.b, digits));
+    const std::string a = shown(diff.a, digits);
+    const std::string b = shown(diff.b, digits);
+    // Long values are shown from just before where they part.
+    const size_t most = page.shows_all() ? 200 : 24;
+    const size_t common = std::ranges::mismatch(a, b).in1 - a.begin();
+    const size_t start = common + 4 < most ? 0 : StartOfCharacter(a, common - 8);
+    const auto part = [&](std::string_view text) {
+      return (start > 0 ? "…" : "") + Shortened(text.substr(start), most);
+    };
+    return fmt::format("{} against {}", part(a), part(b));
   };
   for (const ValueDiff& diff : result.values) {
     const std::string_view last = std::string_view(diff.path).substr(diff.path.rfind('.') + 1);
@@ -100,10 +109,25 @@ void WriteLone(std::string_view label, const std::vector<std::string>& names, Pa
   page.More(names.size() - shown, "tensor");
 }
 
+// A narrow terminal leaves out the column that shows the dtypes.
+void WriteCasts(const DiffResult& result, Page& page) {
+  const auto is_cast = [](const TensorDiff& diff) {
+    return diff.differs && diff.a.dtype != diff.b.dtype;
+  };
+  const auto first = std::ranges::find_if(result.changed, is_cast);
+  if (first == result.changed.end()) return;
+  page.Line("note: ",
+            fmt::format("the dtype differs in {}, such as {} against {}; --rtol 0.004 allows for "
+                        "a cast to bfloat16",
+                        Counted(std::ranges::count_if(result.changed, is_cast), "tensor"),
+                        DTypeName(first->a.dtype), DTypeName(first->b.dtype)));
+}
+
 std::string Verdict(const DiffResult& result) {
   if (result.same()) {
     const std::string tensors =
-        result.common_tensors == 1
+        result.common_tensors == 0 ? "there are no tensors, so they are"
+        : result.common_tensors == 1
             ? "the tensor is"
             : fmt::format("all {} are", Counted(result.common_tensors, "tensor"));
     const int64_t values = std::ssize(result.values);
@@ -130,17 +154,23 @@ void Write(const DiffResult& result, Page& page) {
   std::vector<const TensorDiff*> weights;
   // Moments change more between healthy steps than a damaged weight may, so they are listed apart.
   std::vector<const TensorDiff*> state;
+  // So are those that B has as zeros, as it may have biases, since any change is infinite for them.
+  std::vector<const TensorDiff*> from_zero;
   for (const TensorDiff& diff : result.changed) {
     const bool is_weight = model::PartOfRun(diff.a.name) == model::RunPart::kModel;
-    auto& differing = is_weight || std::isinf(diff.max_absolute_error) ? weights : state;
+    const bool is_grave = std::isinf(diff.max_absolute_error);
+    auto& of_model = !is_grave && std::isinf(diff.relative_error) ? from_zero : weights;
+    auto& differing = is_weight || is_grave ? of_model : state;
     (diff.differs ? differing : tolerated).push_back(&diff);
   }
   WriteChanged("within tolerance", tolerated, 3, "tolerated tensor", page);
   WriteChanged("differs", weights, 8, "tensor", page);
+  WriteChanged("differs", from_zero, 2, "tensor", page);
   WriteChanged("differs", state, 3, "state tensor", page);
   WriteChangedValues(result, page);
   WriteLone("only in A: ", result.only_in_a, page);
   WriteLone("only in B: ", result.only_in_b, page);
+  WriteCasts(result, page);
   page.Line("", Verdict(result), result.same() ? Colour::kGreen : Colour::kBold);
 }
 

@@ -117,7 +117,8 @@ void WriteSubtrees(const InspectResult& result, Page& page) {
 
 void WriteTensorTable(const InspectResult& result, Page& page) {
   std::vector<Row> rows;
-  for (const LayerGroup& group : GroupLayers(result.tensors, !page.shows_all())) {
+  for (const LayerGroup& group :
+       GroupLayers(result.tensors, page.shows_all() ? Grouping::kNone : Grouping::kByDType)) {
     const TensorInfo& info = group.members[0]->info;
     const int64_t count = std::ssize(group.members);
     rows.push_back({{group.name, std::to_string(count), std::string(DTypeName(info.dtype)),

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <utility>
 
 #include "base/fail.h"
@@ -29,7 +30,7 @@ std::string Elided(std::string_view text, size_t width) {
   const size_t whole = WidthOf(text);
   if (whole <= width) return std::string(text);
   size_t cut = BytesOf(text, whole - width + 1);
-  if (const size_t dot = text.find('.', cut - 1); dot < cut + (width / 4)) cut = dot + 1;
+  if (const size_t dot = text.find('.', cut - 1); dot < cut + (width / 2)) cut = dot + 1;
   for (size_t dot = text.find('.'); dot < cut - 1; dot = text.find('.', dot + 1)) {
     const size_t end = text.find_first_not_of("0123456789", dot + 1);
     if (end == dot + 1 || end == std::string_view::npos || text[end] != '.') continue;
@@ -44,7 +45,9 @@ std::string Elided(std::string_view text, size_t width) {
 
 void Page::Append(std::string_view line, Colour colour) {
   line = line.substr(0, line.find_last_not_of(' ') + 1);
-  if (options_.width > 0) line = line.substr(0, BytesOf(line, options_.width));
+  std::string cut;
+  if (options_.width > 0 && std::cmp_greater(WidthOf(line), options_.width))
+    line = cut = Shortened(line, options_.width - 1);
   text_ += options_.colour && colour != Colour::kPlain
                ? fmt::format("\033[{}m{}\033[0m\n", static_cast<int>(colour), line)
                : fmt::format("{}\n", line);
@@ -59,8 +62,10 @@ void Page::More(size_t hidden, std::string_view noun) {
 }
 
 void Page::Line(std::string_view label, std::string_view text, Colour colour) {
-  const std::string escaped = Printable(text);
-  std::string_view rest = escaped;
+  Wrap(label, Printable(text), colour);
+}
+
+void Page::Wrap(std::string_view label, std::string_view rest, Colour colour) {
   std::string margin(label);
   const size_t room =
       options_.width > 0 ? std::max<int64_t>(options_.width - std::ssize(label), 1) : rest.size();
@@ -83,7 +88,7 @@ std::vector<size_t> Page::Fit(const std::vector<Column>& columns,
                               std::vector<size_t> widths) const {
   // A name is still known at this length, and it is not shortened further for an optional column.
   constexpr size_t kTellingWidth = 40;
-  constexpr size_t kLeastWidth = 8;
+  constexpr size_t kLeastWidth = 16;
   if (options_.width <= 0) return widths;
   const auto excess = [&] {
     size_t total = 0;
@@ -92,13 +97,11 @@ std::vector<size_t> Page::Fit(const std::vector<Column>& columns,
     return total - std::min(total, options_.width + kGutter);
   };
   const size_t elided = std::ranges::find(columns, Column::kElided, &Column::fit) - columns.begin();
-  const auto spare = [&](size_t least) {
-    return elided < widths.size() ? widths[elided] - std::min(widths[elided], least) : 0;
-  };
+  const auto spare = [&](size_t least) { return widths[elided] - std::min(widths[elided], least); };
   for (size_t c = columns.size(); c-- > 0 && excess() > spare(kTellingWidth);) {
     if (columns[c].fit == Column::kOptional) widths[c] = 0;
   }
-  if (elided < widths.size()) widths[elided] -= std::min(excess(), spare(kLeastWidth));
+  widths[elided] -= std::min(excess(), spare(kLeastWidth));
   return widths;
 }
 
@@ -120,18 +123,38 @@ void Page::Table(const std::vector<Column>& columns, std::vector<Row> rows) {
   if (!rows.empty() && !std::ranges::all_of(titles.cells, &std::string::empty))
     rows.insert(rows.begin(), std::move(titles));
   widths = Fit(columns, std::move(widths));
-  for (const Row& row : rows) {
-    std::string line;
-    for (size_t c = 0; c < columns.size(); ++c) {
-      if (widths[c] == 0) continue;
-      const std::string cell = options_.width > 0 ? Elided(row.cells[c], widths[c]) : row.cells[c];
-      const std::string padding(widths[c] - std::min(widths[c], WidthOf(cell)), ' ');
-      line += columns[c].label;
-      line += columns[c].is_right_aligned ? padding + cell : cell + padding;
-      line.append(kGutter, ' ');
-    }
-    Append(line, row.colour);
+  if (options_.width <= 0) {
+    for (const Row& row : rows) AppendRow(columns, widths, row);
+    return;
   }
+  const size_t c = std::ranges::find(columns, Column::kElided, &Column::fit) - columns.begin();
+  std::map<std::string, int> lookalikes;
+  for (const Row& row : rows) ++lookalikes[Elided(row.cells[c], widths[c])];
+  for (Row& row : rows) {
+    std::string name = Elided(row.cells[c], widths[c]);
+    const bool is_alarm = row.colour == Colour::kRed || row.colour == Colour::kYellow;
+    if (name == row.cells[c] || (!is_alarm && lookalikes[name] == 1)) {
+      row.cells[c] = std::move(name);
+      AppendRow(columns, widths, row);
+      continue;
+    }
+    Wrap(columns[c].label, std::exchange(row.cells[c], {}), row.colour);
+    AppendRow(columns, widths, row);
+  }
+}
+
+void Page::AppendRow(const std::vector<Column>& columns, const std::vector<size_t>& widths,
+                     const Row& row) {
+  std::string line;
+  for (size_t c = 0; c < columns.size(); ++c) {
+    if (widths[c] == 0) continue;
+    const std::string cell = options_.width > 0 ? Shortened(row.cells[c], widths[c]) : row.cells[c];
+    const std::string padding(widths[c] - std::min(widths[c], WidthOf(cell)), ' ');
+    line += cell.empty() ? std::string(columns[c].label.size(), ' ') : columns[c].label;
+    line += columns[c].is_right_aligned ? padding + cell : cell + padding;
+    line.append(kGutter, ' ');
+  }
+  Append(line, row.colour);
 }
 
 std::string Rounded(double value) {
@@ -139,6 +162,11 @@ std::string Rounded(double value) {
   // Below a million, all the digits read more easily than an exponent does.
   return std::abs(value) >= 100 && std::abs(value) < 1e6 ? WithCommas(std::llround(value))
                                                          : fmt::format("{:.3g}", value);
+}
+
+size_t StartOfCharacter(std::string_view text, size_t byte) {
+  while (byte > 0 && !StartsCharacter(text[byte])) --byte;
+  return byte;
 }
 
 std::string Shortened(std::string_view text, size_t most) {

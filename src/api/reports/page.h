@@ -22,7 +22,7 @@ enum class Colour : uint8_t {
 struct Column {
   enum Fit : uint8_t {
     kWhole,
-    kElided,    // It loses its beginning if the row is too wide. A table has one at most.
+    kElided,    // It loses its beginning if the row is too wide. A table has exactly one.
     kOptional,  // The last of these are left out first.
   };
 
@@ -54,13 +54,19 @@ class Page {
   void Line(std::string_view label, std::string_view text, Colour colour = Colour::kPlain);
   // An empty line, unless the page is empty or ends in one.
   void Gap();
-  // A column whose cells are all empty is left out, and so are the titles if all are empty.
+  // A name that the width cuts gets a line of its own if its row has colour, or if it would look
+  // like another. A column whose cells are all empty is left out, and so are the titles if all are
+  // empty.
   void Table(const std::vector<Column>& columns, std::vector<Row> rows);
 
   std::string Finish() && { return std::move(text_); }
 
  private:
   void Append(std::string_view line, Colour colour);
+  // These two take text that has been escaped.
+  void Wrap(std::string_view label, std::string_view rest, Colour colour);
+  void AppendRow(const std::vector<Column>& columns, const std::vector<size_t>& widths,
+                 const Row& row);
   // The width of each column; 0 leaves it out.
   std::vector<size_t> Fit(const std::vector<Column>& columns, std::vector<size_t> widths) const;
 
@@ -70,6 +76,9 @@ class Page {
 
 // With three significant digits.
 std::string Rounded(double value);
+
+// Where the character that holds this byte starts.
+size_t StartOfCharacter(std::string_view text, size_t byte);
 
 // At most `most` characters of it, with the cut marked.
 std::string Shortened(std::string_view text, size_t most);

@@ -78,7 +78,6 @@ std::string CountOrNothing(double count) { return count > 0 ? Rounded(count) : "
 
 std::string HowFar(const Outlier& outlier) {
   if (outlier.rms == 0) return "all zeros";
-  if (outlier.typical_rms == 0) return "the others are zeros";
   return outlier.rms > outlier.typical_rms
              ? fmt::format("RMS {}x the usual", Rounded(outlier.rms / outlier.typical_rms))
              : fmt::format("RMS 1/{} of the usual", Rounded(outlier.typical_rms / outlier.rms));
@@ -95,7 +94,7 @@ std::string NotFinite(int64_t nans, int64_t infinities) {
 
 void WriteFindings(const InspectResult& result, Page& page) {
   constexpr size_t kMostOfEach = 5;
-  const std::vector<LayerGroup> groups = GroupLayers(result.tensors);
+  const std::vector<LayerGroup> groups = GroupLayers(result.tensors, Grouping::kAnyDType);
   std::unordered_map<std::string_view, const LayerGroup*> group_of;
   for (const LayerGroup& group : groups) {
     for (const InspectedTensor* tensor : group.members) group_of[tensor->info.name] = &group;
@@ -127,13 +126,16 @@ void WriteFindings(const InspectResult& result, Page& page) {
 
 void WriteStatsTable(const InspectResult& result, Page& page) {
   std::vector<Row> rows;
-  for (const LayerGroup& group : GroupLayers(result.tensors, !page.shows_all())) {
+  for (const LayerGroup& group :
+       GroupLayers(result.tensors, page.shows_all() ? Grouping::kNone : Grouping::kAnyDType)) {
     const GroupStats stats(group);
-    rows.push_back({{group.name, Rounded(stats.rms()), Chart(group, 16),
-                     fmt::format("{} to {}", Rounded(stats.min), Rounded(stats.max)),
-                     CountOrNothing(stats.nans), CountOrNothing(stats.infinities),
-                     CountOrNothing(stats.zeros)},
-                    stats.nans + stats.infinities > 0 ? Colour::kRed : Colour::kPlain});
+    rows.push_back(
+        {{group.name, Rounded(stats.rms()), Chart(group, 16),
+          std::isnan(stats.min) ? ""
+                                : fmt::format("{} to {}", Rounded(stats.min), Rounded(stats.max)),
+          CountOrNothing(stats.nans), CountOrNothing(stats.infinities),
+          CountOrNothing(stats.zeros)},
+         stats.nans + stats.infinities > 0 ? Colour::kRed : Colour::kPlain});
   }
   page.Gap();
   page.Table({{"name", Column::kElided},

@@ -243,7 +243,9 @@ std::optional<Catalog> OpenFolder(const io::Location& folder, const Names& entri
     if (!model["frozen_param_shapes"].items.empty())
       state.Overlay(JoinFrozen(ReadAll(paths, loop)));
   }
-  return std::move(state).Finish(is_stage_3);
+  Catalog catalog = std::move(state).Finish(is_stage_3);
+  catalog.state_folder = folder;
+  return catalog;
 }
 
 }  // namespace tensorhaul::formats::deepspeed

@@ -3,10 +3,12 @@ import shutil
 
 import pytest
 import torch
+import transformers
 
 import tensorhaul
 from support import cli
 from support.architectures import tiny_llama
+from support.terminal import on_terminal
 from support.trainers import FIXTURES
 
 
@@ -43,7 +45,7 @@ def test_what_is_not_finite_comes_first_and_names_its_side(tmp_path):
     assert found == [("nan", inf, 2), ("signs", inf, 0), ("bias", inf, 0), ("mask", 1, 0)]
     lines = cli("diff", *paths, status=1).stdout.splitlines()
     assert "2 NaNs in B" in lines[0] and "in A" not in lines[0]
-    assert "1 infinity in A, 1 infinity in B" in lines[1] and "B is zero" in lines[2]
+    assert "1 infinity in A, 1 infinity in B" in lines[1] and "B is zero" in lines[3]
     with pytest.raises(TypeError, match="same"):
         bool(report)
 
@@ -104,6 +106,7 @@ def test_a_frameworks_run_compares_with_its_export(fixture, run, layout, tmp_pat
     run, export = FIXTURES / fixture / run, tmp_path / "hf"
     tensorhaul.convert(run, export, config_from=FIXTURES / fixture / "base")
     cli("diff", run, export)
+    cli("diff", run, export, "--select", "model")
     cli("diff", run, export, "--layout", layout)
     assert tensorhaul.diff(export, run, layout_b=layout).same
     assert tensorhaul.diff(run, export, layout_a="none").common_tensors <= 1
@@ -113,3 +116,40 @@ def test_a_frameworks_run_compares_with_its_export(fixture, run, layout, tmp_pat
     tensorhaul.save(tensors, tmp_path / "wrong")
     shutil.copy(export / "config.json", tmp_path / "wrong")
     assert [tensor.name for tensor in tensorhaul.diff(run, tmp_path / "wrong").changed] == [name]
+
+
+def test_fused_experts_compare_with_split_ones(tmp_path):
+    config = transformers.Qwen3MoeConfig(
+        vocab_size=31,
+        hidden_size=16,
+        moe_intermediate_size=6,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        num_key_value_heads=1,
+        num_experts=3,
+        num_experts_per_tok=2,
+    )
+    model = transformers.AutoModelForCausalLM.from_config(config)
+    model.save_pretrained(tmp_path / "hf")
+    model.model.layers[0].mlp.experts.gate_up_proj.data[2, -1] += 1
+    tensorhaul.save({"model": model}, tmp_path / "run", format="dcp")
+    report = tensorhaul.diff(tmp_path / "run", tmp_path / "hf", select="model")
+    assert report.only_in_a == report.only_in_b == []
+    assert [t.name for t in report.changed] == ["model.layers.0.mlp.experts.2.up_proj.weight"]
+
+
+def test_nothing_hides_a_difference_on_a_narrow_terminal(tmp_path):
+    names = [
+        f"model.{half}.layers.2.self_attn_layer_norm.weight" for half in ("encoder", "decoder")
+    ]
+    for step, file in enumerate(["b.pt", "a.pt"]):
+        tree = {f"h.{i}.bias": torch.full((3,), step * 1e-3) for i in range(12)}
+        tree |= {name: torch.full((3,), 1 + step / 10) for name in names}
+        tree["w"] = torch.full((2, 3), 100.0**step, dtype=[torch.float32, torch.bfloat16][step])
+        tree["job"] = {"data": f"/data/a/long/path/to/the/corpus/part-{step}.bin"}
+        torch.save(tree, tmp_path / file)
+    sides = tmp_path / "a.pt", tmp_path / "b.pt"
+    said = " ".join(" ".join(on_terminal("diff", *sides)).split())
+    assert said.startswith("differs: w: error 99")
+    assert all(words in said for words in [*names, "part-1", "part-0", "bfloat16 against float32"])
+    assert [value.path for value in tensorhaul.diff(*sides, select="job").values] == ["data"]

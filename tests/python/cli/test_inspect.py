@@ -75,7 +75,8 @@ def test_statistics_stay_within_the_budget(tmp_path):
         ([1, 30, 1, 1, 300, 1], [4, 1]),
         ([1, 1, 0.01, 1], [2]),
         ([1, 0, 1], [1]),
-        ([0, 0, 0], []),
+        ([0, 0, 0], [0, 1, 2]),
+        ([1, 1, 0, 0], [2, 3]),
         ([50, 1], [0]),
         ([1, 3, 9, 27, 81], []),
     ],
@@ -120,7 +121,7 @@ def test_a_run_shows_its_values_and_its_model_apart(run):
         "optimizer.param_groups.0.lr": 3e-4,
         "optimizer.param_groups.0.betas": (0.9, 0.95),
         "args.dropout": 0.1,
-        "args.device": "torch:device('cpu')",
+        "args.device": "device('cpu')",
         "best": math.inf,
         "seed": 2**70,
     }
@@ -210,3 +211,17 @@ def test_a_whole_float_stays_a_float(tmp_path):
     report = tensorhaul.inspect(tmp_path / "a.pt", stats=True)
     found = report.values["clip"], report.tensors[0].stats.max, report.values["step"]
     assert [type(value) for value in found] == [float, float, int]
+
+
+def test_a_layer_stands_out_in_another_dtype_and_in_megatrons_stack(tmp_path):
+    stack = torch.randn(5, 30, 20)
+    stack[3] *= 100
+    tensors = {f"h.{i}.weight": layer.clone() for i, layer in enumerate(stack)}
+    tensors["h.3.weight"] = tensors["h.3.weight"].bfloat16()
+    tensors["decoder.layers.mlp.weight"] = stack
+    tensors |= {f"h.{i}.{k}": torch.zeros(3, 2) for i in range(5) for k in ["lora_B.weight"]}
+    tensors |= {f"h.{i}.bias": torch.full((3,), float(i == 0)) for i in range(5)}
+    report = tensorhaul.inspect(write_folder(tmp_path, tensors), stats=True)
+    assert {o.name for o in report.outliers} == {"h.3.weight", "decoder.layers.3.mlp.weight"}
+    assert [t.stats.max for t in report.tensors[:5]] == stack.amax((1, 2)).tolist()
+    assert sum(tensor.stored_bytes for tensor in report.tensors) == report.stored_bytes

@@ -49,9 +49,10 @@ def test_both_faults_of_a_run_are_on_the_first_screen(name, tmp_path):
     for sides, side, other in ((bad, good), "A", "B"), ((good, bad), "B", "A"):
         lines = on_terminal("diff", *sides)
         assert len(lines) < 24
-        assert re.search(rf"{PLANTED[7:]}: +1 infinity in {side}", lines[0])
-        assert re.search(rf"{SCALED[7:]}: .*cosine .* {side} is [\d.]+x {other}", lines[1])
-    screen = "\n".join(on_terminal("inspect", bad, "--stats")[:23])
+        worst = rf"\S+ \S+{PLANTED}: +1 infinity in {side} +"
+        worst += rf"\S+ \S+{SCALED}: +error \S+ cosine \S+ +{side} is [\d.]+x {other}"
+        assert re.match(worst, " ".join(lines))
+    screen = " ".join(on_terminal("inspect", bad, "--stats")[:23])
     assert re.search(rf"{PLANTED} +1 infinity .*!", screen)
     assert re.search(rf"{SCALED} +RMS [\d.]+x the usual +[▁▂]+█[▁▂]+", screen)
     assert "no layer stands out" in cli("inspect", good, "--stats").stdout

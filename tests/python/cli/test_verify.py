@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import pytest
 import torch
@@ -73,3 +74,29 @@ def test_the_usual_checkpoints_raise_no_doubt(tmp_path):
         *kept,
     ):
         assert tensorhaul.verify(path, strict=True).problems == []
+
+
+RUNS = ROOT / "tests/data/trainers"
+
+
+@pytest.mark.parametrize("name", ["zero2-bf16", "universal2", "universal3", "megatron-llama"])
+def test_a_healthy_run_raises_no_doubt(name):
+    assert tensorhaul.verify(RUNS / name / "run", strict=True).problems == []
+
+
+def test_the_moments_of_a_deepspeed_run_are_checked(tmp_path):
+    run = shutil.copytree(RUNS / "zero2-bf16/run", tmp_path / "run")
+    [file] = run.glob("*/*rank_1_*optim_states.pt")
+    name = next(name for name in tensorhaul.open(file) if name.endswith("exp_avg_sq"))
+    moments = tensorhaul.open(file)[name].read().numpy().tobytes()
+    file.write_bytes(file.read_bytes().replace(moments, b"\xff" * len(moments)))
+    report = tensorhaul.verify(run)
+    assert file.name in report.problems[0] and list(report.nans) == [f"{file.name}:{name}"]
+
+
+def test_megatrons_common_file_is_checked(tmp_path):
+    run = shutil.copytree(RUNS / "megatron-llama/run", tmp_path / "run")
+    [file] = run.glob("*/common.pt")
+    file.write_bytes(file.read_bytes()[:100])
+    assert "common.pt" in tensorhaul.verify(run).problems[0]
+    assert "common.pt" in tensorhaul.inspect(run).warnings[0]

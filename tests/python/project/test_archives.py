@@ -43,7 +43,9 @@ def gather(mirror, *options, cwd, status=0):
 
 
 def test_every_download_is_pinned():
-    used = re.findall(r"tensorhaul_download\((\w+)", (ROOT / "cmake/dependencies.cmake").read_text())
+    used = re.findall(
+        r"tensorhaul_download\((\w+)", (ROOT / "cmake/dependencies.cmake").read_text()
+    )
     assert sorted(used) == sorted(PINS) != []
 
 

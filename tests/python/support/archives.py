@@ -35,5 +35,3 @@ def debians_sources(folder):
     for name, package in packages.items():
         [archive] = folder.glob(f"{package}_*.orig.tar.?z")
         archive.rename(folder / PINS[name][0])
-
-
