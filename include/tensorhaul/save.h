@@ -9,7 +9,6 @@
 #include "tensorhaul/export.h"
 #include "tensorhaul/tensor.h"
 #include "tensorhaul/value.h"
-#include "tensorhaul/views.h"
 
 namespace tensorhaul {
 
@@ -44,13 +43,6 @@ TENSORHAUL_API WriteResult Save(std::span<const NamedTensor> tensors,
 // Writes a tree, whose kTensor values name `tensors`. In the output each is named by its path.
 // safetensors holds nothing but tensors, so there any other value is an error.
 TENSORHAUL_API WriteResult Save(const Value& tree, std::span<const NamedTensor> tensors,
-                                const std::filesystem::path& destination,
-                                const SaveOptions& options = {});
-
-// The same where the tree names `views` too. They are streamed from their files, within the job's
-// memory budget.
-TENSORHAUL_API WriteResult Save(const Value& tree, std::span<const NamedTensor> tensors,
-                                std::span<const std::pair<std::string, View>> views,
                                 const std::filesystem::path& destination,
                                 const SaveOptions& options = {});
 

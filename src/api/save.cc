@@ -69,13 +69,7 @@ WriteResult Save(std::span<const NamedTensor> tensors, const std::filesystem::pa
 
 WriteResult Save(const Value& tree, std::span<const NamedTensor> tensors,
                  const std::filesystem::path& destination, const SaveOptions& options) {
-  return Save(tree, tensors, {}, destination, options);
-}
-
-WriteResult Save(const Value& tree, std::span<const NamedTensor> tensors,
-                 std::span<const std::pair<std::string, View>> views,
-                 const std::filesystem::path& destination, const SaveOptions& options) {
-  return SaveTree(tree, tensors, views, destination, options, {});
+  return SaveTree(tree, tensors, {}, destination, options, {});
 }
 
 WriteResult internal::SaveModel(const Value& tree,

@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "tensorhaul/save.h"
+#include "tensorhaul/views.h"
 
 // Only for the Python extension: neither installed nor stable.
 namespace tensorhaul::internal {
@@ -20,7 +21,8 @@ struct ModelFiles {
 // Whether an output of this name and format is a Hugging Face folder.
 bool IsModelFolder(const std::filesystem::path& destination, Format format);
 
-// Save, for a model that has such files.
+// Save, for a tree that names views, and a model that may have such files. Views of files are
+// streamed, within the job's memory budget.
 WriteResult SaveModel(const Value& tree, std::span<const std::pair<std::string, View>> views,
                       const std::filesystem::path& destination, const SaveOptions& options,
                       const ModelFiles& model);
