@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "api/naming_path.h"
 #include "api/ties.h"
 #include "base/fail.h"
 #include "base/text.h"
@@ -14,17 +15,6 @@ namespace {
 
 using model::AdapterTensors;
 using views::LogicalTensor;
-
-template <typename Work>
-auto NamingPath(const std::string& path, const Work& work) {
-  try {
-    return work();
-  } catch (const Error& error) {
-    // The config's errors name it already.
-    if (Contains(error.what(), ".json: ")) throw;
-    throw Error(error.kind(), path, error.what(), error.system_error());
-  }
-}
 
 struct AdapterFiles {
   io::Location config;
@@ -110,8 +100,13 @@ std::vector<LogicalTensor> MergeAdapter(std::vector<LogicalTensor> tensors,
   const std::string path = is_in_source ? catalog.path : files.weights.key();
   if (parts.modules.empty()) Fail(ErrorKind::kInvalidArgument, path, "holds no lora_A or lora_B");
   std::vector<std::string> own;
-  tensors = NamingPath(
-      path, [&] { return model::MergeLora(std::move(tensors), parts, lora, catalog.config, own); });
+  try {
+    tensors = model::MergeLora(std::move(tensors), parts, lora, catalog.config, own);
+  } catch (const Error& error) {
+    // The config's errors name it already.
+    if (Contains(error.what(), ".json: ")) throw;
+    throw Error(error.kind(), path, error.what(), error.system_error());
+  }
   for (const std::string& warning : own)
     warnings.push_back(Printable(WithoutSecrets(path)) + ": " + warning);
   source.is_merged = true;

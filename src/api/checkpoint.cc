@@ -4,6 +4,7 @@
 
 #include "api/adapters.h"
 #include "api/checkpoint_state.h"
+#include "api/naming_path.h"
 #include "base/fail.h"
 #include "exec/locate.h"
 #include "exec/reader.h"
@@ -138,14 +139,11 @@ void Checkpoint::Read(std::span<const ReadRequest> requests, const JobOptions& j
   const std::function<void()> poll = [&] { planning.Poll(); };
   plan::Plan plan;
   plan.reserve(requests.size());
-  try {
+  api::NamingPath(path().string(), [&] {
     for (size_t i = 0; i < requests.size(); ++i) {
       plan::AddRead(plan, *wanted[i].first, wanted[i].second, requests[i].destination, poll);
     }
-  } catch (const Error& error) {
-    if (error.kind() == ErrorKind::kCancelled) throw;
-    throw Error(error.kind(), path().string(), error.what(), error.system_error());
-  }
+  });
   for (const ReadRequest& request : requests) {
     const TensorView& out = request.destination;
     if (request.fresh_memory)

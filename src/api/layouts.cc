@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "api/naming_path.h"
 #include "base/fail.h"
 #include "base/text.h"
 #include "exec/scan.h"
@@ -72,11 +73,8 @@ std::optional<model::LayoutTable> ChooseLayout(const std::string& layout,
          "in Python)",
          name);
   }
-  try {
-    return model::BuiltInTable(name, config, catalog.settings);
-  } catch (const Error& error) {
-    throw Error(error.kind(), catalog.path, error.what());
-  }
+  return NamingPath(catalog.path,
+                    [&] { return model::BuiltInTable(name, config, catalog.settings); });
 }
 
 bool RenamesByHand(const model::Renamer& renamer, std::span<const std::string> names) {
@@ -114,19 +112,13 @@ model::LaidOut LayOutModel(const model::LayoutTable& table, const OpenedCheckpoi
   }
   if (table.name == "megatron" && catalog.settings.is_null()) {
     warnings.push_back(
-        fmt::format("{}: Megatron's arguments are not in a common.pt there, so it is assumed "
-                    "that the run had "
-                    "neither rotary_interleaved nor layernorm_zero_centered_gamma",
+        fmt::format("{}: Megatron's arguments are not in a common.pt there, so it is assumed that "
+                    "the run had neither rotary_interleaved nor layernorm_zero_centered_gamma",
                     Printable(catalog.path)));
   }
-  model::LaidOut result;
-  try {
-    result = model::ApplyLayout(table, config, std::move(tensors));
-  } catch (const Error& error) {
-    throw Error(error.kind(), catalog.path,
-                fmt::format("in the layout {}, {}", Printable(table.name), error.what()),
-                error.system_error());
-  }
+  model::LaidOut result = NamingPath(
+      catalog.path, [&] { return model::ApplyLayout(table, config, std::move(tensors)); },
+      fmt::format("in the layout {}, ", Printable(table.name)));
   WarnUnlessZero(result.dropped_if_zero, source, warnings);
   return result;
 }

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "api/conversion/conversion.h"
+#include "api/naming_path.h"
 #include "api/output/pipeline.h"
 #include "base/fail.h"
 #include "base/text.h"
@@ -161,15 +162,13 @@ WriteResult Shard(const std::filesystem::path& source, const std::filesystem::pa
 
   std::optional<Sharder> sharder;
   exec::Job planning(options.job, 0);
-  try {
+  api::NamingPath(opened.catalog.path, [&] {
     sharder.emplace(conversion, specs, output.metadata, plan);
     for (int64_t rank = 0; rank < ranks; ++rank) {
       planning.Poll();
       write.files.sizes.push_back(sharder->LayOut(rank).size);
     }
-  } catch (const Error& error) {
-    throw Error(error.kind(), opened.catalog.path, error.what());
-  }
+  });
   std::ranges::copy(side_files.sizes, std::back_inserter(write.files.sizes));
   write.files.lay_out = [&](size_t file) {
     return std::cmp_less(file, ranks) ? sharder->LayOut(static_cast<int64_t>(file))

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <unordered_set>
 
+#include "api/naming_path.h"
 #include "base/fail.h"
 #include "views/arrange.h"
 #include "views/reshape.h"
@@ -39,15 +40,13 @@ View Join(std::span<const View> inputs, int64_t dim, bool stack) {
   const auto verified = std::ranges::find_if(
       inputs, [](const View& view) { return view.state().source->options.verify; });
   const View& origin = verified != inputs.end() ? *verified : inputs[0];
-  try {
+  return api::NamingPath(inputs[0].state().source->catalog.path, [&] {
     if (stack) return Derive(origin, views::Stacked(std::move(name), tensors, axis));
     std::vector<LogicalTensor> copies;
     copies.reserve(tensors.size());
     for (const LogicalTensor* tensor : tensors) copies.push_back(*tensor);
     return Derive(origin, views::Concatenated(std::move(name), std::move(copies), axis));
-  } catch (const Error& error) {
-    throw Error(error.kind(), inputs[0].state().source->catalog.path, error.what());
-  }
+  });
 }
 
 }  // namespace
@@ -112,11 +111,7 @@ View View::Reshape(const Dims& shape) const {
     Fail(ErrorKind::kInvalidArgument, path, "tensor {} has shape {}, which cannot become {}",
          Quoted(tensor.name), FormatDims(tensor.declared_shape()), FormatDims(shape));
   }
-  try {
-    return Derive(*this, views::Reshaped(tensor, sizes));
-  } catch (const Error& error) {
-    throw Error(error.kind(), path, error.what(), error.system_error());
-  }
+  return Derive(*this, api::NamingPath(path, [&] { return views::Reshaped(tensor, sizes); }));
 }
 
 TensorInfo View::info() const { return api::Describe(state_->tensor); }

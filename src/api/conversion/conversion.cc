@@ -4,6 +4,7 @@
 #include <unordered_set>
 
 #include "api/adapters.h"
+#include "api/naming_path.h"
 #include "api/ties.h"
 #include "base/dtypes.h"
 #include "base/fail.h"
@@ -184,7 +185,7 @@ std::optional<views::BlockLayout> Conversion::BlockLayoutOf(const LogicalTensor&
 
 std::vector<LogicalTensor> Conversion::StoredPieces(const LogicalTensor& tensor) const {
   const quant::Weight& weight = *weights_.at(tensor.stored[0].get());
-  try {
+  return NamingPath(source_.catalog.path, [&] {
     std::vector<LogicalTensor> pieces = views::StoredForm(tensor, weight);
     for (size_t i = 0; i < pieces.size(); ++i) {
       pieces[i].name = quant::FollowRename(weight, *weight.stored[i], tensor.name, "");
@@ -192,9 +193,7 @@ std::vector<LogicalTensor> Conversion::StoredPieces(const LogicalTensor& tensor)
       pieces[i].role = i == 0 ? Role::kCodes : Role::kCompanion;
     }
     return pieces;
-  } catch (const Error& error) {
-    throw Error(error.kind(), source_.catalog.path, error.what(), error.system_error());
-  }
+  });
 }
 
 std::vector<LogicalTensor> Conversion::WrittenTensors() const {

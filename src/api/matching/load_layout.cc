@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "api/layouts.h"
+#include "api/naming_path.h"
 #include "base/fail.h"
 #include "base/text.h"
 #include "model/layouts/built_in.h"
@@ -32,13 +33,10 @@ model::LaidOut Backwards(const model::LayoutTable& table, const Catalog& catalog
   model::Listing wanted;
   for (const internal::Parameter& parameter : parameters)
     wanted.push_back({parameter.name, parameter.shape});
-  try {
-    return model::ApplyLayoutBackwards(table, catalog.config, tensors, wanted);
-  } catch (const Error& error) {
-    throw Error(error.kind(), catalog.path,
-                fmt::format("in the layout {}, {}", Printable(table.name), error.what()),
-                error.system_error());
-  }
+  return NamingPath(
+      catalog.path,
+      [&] { return model::ApplyLayoutBackwards(table, catalog.config, tensors, wanted); },
+      fmt::format("in the layout {}, ", Printable(table.name)));
 }
 
 }  // namespace
