@@ -1,10 +1,10 @@
 #include "tensorhaul/internal/runs.h"
 
 #include <algorithm>
-#include <charconv>
 
 #include "api/checkpoint_state.h"
 #include "base/fail.h"
+#include "base/text.h"
 
 namespace tensorhaul::internal {
 namespace {
@@ -49,11 +49,9 @@ std::vector<Step> ListSteps(const std::filesystem::path& folder) {
   if (names.empty() && run.IsFile()) FailSystem(run.key(), "list the folder", ENOTDIR);
   std::vector<Step> steps;
   for (const std::string& name : names) {
-    int64_t number = -1;
-    if (name.starts_with(kStepPrefix)) {
-      std::from_chars(name.data() + kStepPrefix.size(), name.data() + name.size(), number);
-    }
-    if (number >= 0 && name == StepName(number)) steps.push_back({number, folder / name});
+    if (!name.starts_with(kStepPrefix)) continue;
+    const auto number = ParseCount(std::string_view(name).substr(kStepPrefix.size()));
+    if (number && name == StepName(*number)) steps.push_back({*number, folder / name});
   }
   std::ranges::sort(steps, std::greater(), &Step::number);
   for (Step& step : steps) {

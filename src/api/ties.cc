@@ -137,13 +137,12 @@ std::map<std::string, Alias> FindAliases(std::span<const LogicalTensor> tensors)
   return aliases;
 }
 
-const LogicalTensor* TiedEmbedding(const Json& config, const LogicalTensor& head,
-                                   std::span<const LogicalTensor> tensors) {
-  const auto tied = config["tie_word_embeddings"].AsBool();
-  if (!tied.value_or(config["text_config"]["tie_word_embeddings"].AsBool().value_or(false)) ||
-      (head.name != "lm_head.weight" && !head.name.ends_with(".lm_head.weight"))) {
-    return nullptr;
-  }
+bool IsLmHead(const LogicalTensor& tensor) {
+  return model::EndsInComponents(tensor.name, "lm_head.weight");
+}
+
+const LogicalTensor* EmbeddingShapedLike(const LogicalTensor& head,
+                                         std::span<const LogicalTensor> tensors) {
   for (const std::string_view ending : {"shared.weight", "embed_tokens.weight", "wte.weight",
                                         "word_embeddings.weight", "embeddings.weight"}) {
     for (const LogicalTensor& tensor : tensors) {
@@ -151,6 +150,13 @@ const LogicalTensor* TiedEmbedding(const Json& config, const LogicalTensor& head
     }
   }
   return nullptr;
+}
+
+const LogicalTensor* TiedEmbedding(const Json& config, const LogicalTensor& head,
+                                   std::span<const LogicalTensor> tensors) {
+  const bool may_tie = config["tie_word_embeddings"].AsBool().value_or(
+      config["text_config"]["tie_word_embeddings"].AsBool().value_or(false));
+  return may_tie && IsLmHead(head) ? EmbeddingShapedLike(head, tensors) : nullptr;
 }
 
 void SettleTiedHead(std::vector<LogicalTensor>& tensors, Json& config,
@@ -162,7 +168,6 @@ void SettleTiedHead(std::vector<LogicalTensor>& tensors, Json& config,
   // Keeping a head is always safe, so it goes only where the config, or its own weights, vouch.
   const bool surely_tied = model::TiesHead(config) || (!reference.empty() && !reference_has_head);
   for (auto head = tensors.begin(); head != tensors.end(); ++head) {
-    if (!model::EndsInComponents(head->name, "lm_head.weight")) continue;
     const LogicalTensor* embedding = TiedEmbedding(config, *head, tensors);
     if (embedding == nullptr) continue;
     if (head->dtype == embedding->dtype && SameValues(*head, *embedding, head->dtype, true, job)) {

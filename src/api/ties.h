@@ -25,6 +25,12 @@ bool SameValues(const views::LogicalTensor& a, const views::LogicalTensor& b, DT
 // Each tensor that is the same as an earlier one, or a view of a row-major one.
 std::map<std::string, Alias> FindAliases(std::span<const views::LogicalTensor> tensors);
 
+bool IsLmHead(const views::LogicalTensor& tensor);
+
+// The input embedding that has the shape of an output head; or null.
+const views::LogicalTensor* EmbeddingShapedLike(const views::LogicalTensor& head,
+                                                std::span<const views::LogicalTensor> tensors);
+
 // The input embedding that the model of `config` may use for an output head called `head`; or null.
 const views::LogicalTensor* TiedEmbedding(const Json& config, const views::LogicalTensor& head,
                                           std::span<const views::LogicalTensor> tensors);

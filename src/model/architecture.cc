@@ -38,6 +38,9 @@ constexpr auto kNeverTied = std::to_array<std::string_view>(
      "inkling_text", "kimi_linear", "musicflamingo", "nemotron_h", "pop2piano", "pp_formulanet",
      "qwen2_audio", "vibevoice_asr", "voxtral", "xlstm"});
 
+constexpr auto kConv1dModels =
+    std::to_array<std::string_view>({"decision_transformer", "gpt2", "imagegpt", "openai-gpt"});
+
 constexpr auto kInputEmbeddings = std::to_array<std::string_view>(
     {"embed_tokens.weight", "embed_in.weight", "shared.weight", "tok_embeddings.weight",
      "word_embeddings.weight", "wte.weight"});
@@ -99,6 +102,10 @@ std::optional<FixedNames> FixedNamesOf(const Json& config) {
     if (name == type) return fixed;
   }
   return std::nullopt;
+}
+
+bool HasConv1dLayers(std::string_view model_type) {
+  return std::ranges::count(kConv1dModels, model_type) > 0;
 }
 
 bool EndsInComponents(std::string_view name, std::string_view ending) {

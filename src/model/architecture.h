@@ -44,6 +44,9 @@ std::optional<FixedNames> FixedNamesOf(const Json& config);
 // Whether its layers are named as Llama's are, with q_proj, down_proj and so on.
 bool IsNamedLikeLlama(const Json& config);
 
+// Whether its projections are Conv1D modules, which store a weight as [inputs, outputs].
+bool HasConv1dLayers(std::string_view model_type);
+
 // Whether `name` is `ending`, or ends in a dot and `ending`.
 bool EndsInComponents(std::string_view name, std::string_view ending);
 

@@ -75,9 +75,6 @@ constexpr auto kTiedHeads = std::to_array<Rule>({
     {"xlnet", "lm_loss"},
 });
 
-// Their projections are Conv1D modules, for which no loader looks for a scale.
-constexpr auto kConv1dModels =
-    std::to_array<std::string_view>({"gpt2", "openai-gpt", "imagegpt", "decision_transformer"});
 // Their projections are of classes of their own, which transformers does not replace.
 constexpr auto kOwnLinearModels = std::to_array<std::string_view>({"falcon", "ibert"});
 // Their stacks of experts are transposed, and transformers has no FP8 form of those.
@@ -127,7 +124,7 @@ std::string_view Fp8Modules::FindType(const Types& among) const {
 }
 
 std::string_view Fp8Modules::TypeWithConv1d() const {
-  return std::ranges::count(kConv1dModels, types_[0]) > 0 ? types_[0] : std::string_view();
+  return HasConv1dLayers(types_[0]) ? types_[0] : std::string_view();
 }
 
 std::string_view Fp8Modules::TypeWithOwnLinear() const { return FindType(kOwnLinearModels); }

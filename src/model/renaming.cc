@@ -23,11 +23,6 @@ namespace {
                        : "; a pattern must match a whole name, such as " + Quoted(tensors[0].name));
 }
 
-bool MatchesAny(std::span<const std::string> patterns, std::string_view name) {
-  return std::ranges::any_of(
-      patterns, [&](const std::string& pattern) { return MatchGlob(pattern, name).has_value(); });
-}
-
 void CheckEachMatches(std::string_view option, std::span<const std::string> patterns,
                       const std::vector<LogicalTensor>& tensors, const std::string& path) {
   for (const std::string& pattern : patterns) {
@@ -39,6 +34,11 @@ void CheckEachMatches(std::string_view option, std::span<const std::string> patt
 }
 
 }  // namespace
+
+bool MatchesAny(std::span<const std::string> patterns, std::string_view name) {
+  return std::ranges::any_of(
+      patterns, [&](const std::string& pattern) { return MatchGlob(pattern, name).has_value(); });
+}
 
 bool PassesFilter(std::string_view name, std::span<const std::string> include,
                   std::span<const std::string> exclude) {

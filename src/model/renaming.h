@@ -9,6 +9,9 @@
 
 namespace tensorhaul::model {
 
+// Whether one of the globs matches all of the name.
+bool MatchesAny(std::span<const std::string> patterns, std::string_view name);
+
 // Keeps the tensors that match an `include` pattern, if there is any, and no `exclude` pattern.
 // Throws, naming `path`, if a pattern matches nothing or nothing is left.
 void Filter(std::vector<views::LogicalTensor>& tensors, std::span<const std::string> include,

@@ -10,6 +10,7 @@
 #include "exec/fp8_producer.h"
 #include "model/architecture.h"
 #include "model/fp8_modules.h"
+#include "model/renaming.h"
 #include "quant/skip_list.h"
 
 namespace tensorhaul::api {
@@ -48,11 +49,8 @@ std::vector<std::string> ListModules(const std::set<std::string>& left,
 
 bool IsKept(const LogicalTensor& tensor, const ConvertOptions& options,
             const model::Fp8Modules& modules) {
-  const auto by_user = [&](std::string_view glob) {
-    return MatchGlob(glob, tensor.name).has_value();
-  };
   return (options.default_keep && modules.IsKeptByDefault(tensor.name)) ||
-         std::ranges::any_of(options.keep, by_user);
+         model::MatchesAny(options.keep, tensor.name);
 }
 
 void CheckOptions(std::span<const LogicalTensor> tensors, const ConvertOptions& options,

@@ -21,18 +21,12 @@ using views::LogicalTensor;
 constexpr int64_t kMostSideFileBytes = 100'000'000;
 constexpr int64_t kMostModuleBytes = 1'000'000'000;
 
-bool IsHeadWeight(const LogicalTensor& tensor) {
-  return model::EndsInComponents(tensor.name, "lm_head.weight");
-}
-
 // Some models refuse a head that they have no use for.
 void DropTiedHead(std::vector<LogicalTensor>& tensors, const api::OpenedCheckpoint& source,
                   const JobOptions& job) {
-  const auto head = std::ranges::find_if(tensors, IsHeadWeight);
+  const auto head = std::ranges::find_if(tensors, api::IsLmHead);
   if (head == tensors.end()) return;
-  Json tying = Json::Object();
-  tying.Set("tie_word_embeddings", Json::Bool(true));
-  const LogicalTensor* const embedding = api::TiedEmbedding(tying, *head, tensors);
+  const LogicalTensor* const embedding = api::EmbeddingShapedLike(*head, tensors);
   if (embedding == nullptr) return;
   exec::ChunkFinder chunks;
   chunks.Add(*head);
@@ -53,7 +47,7 @@ void AddTiedHead(std::vector<LogicalTensor>& tensors, const Json& config) {
   const auto embedding =
       std::ranges::find(tensors, "model.embed_tokens.weight", &LogicalTensor::name);
   if (!model::TiesHead(config) || embedding == tensors.end() ||
-      std::ranges::any_of(tensors, IsHeadWeight)) {
+      std::ranges::any_of(tensors, api::IsLmHead)) {
     return;
   }
   LogicalTensor head = *embedding;

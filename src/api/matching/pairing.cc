@@ -8,6 +8,7 @@
 #include "model/architecture.h"
 #include "model/experts.h"
 #include "model/names.h"
+#include "plan/read_plan.h"
 #include "plan/request.h"
 
 namespace tensorhaul::api {
@@ -28,11 +29,7 @@ void Check(const LogicalTensor& tensor, const Parameter& parameter) {
   if (const auto problem = plan::CheckDType(tensor, parameter.dtype)) {
     throw Error(ErrorKind::kInvalidArgument, "", *problem);
   }
-  for (const StoredPtr& stored : tensor.stored) {
-    if (stored->unreadable.empty()) continue;
-    Fail(ErrorKind::kUnsupported, "", "tensor {} cannot be read: {}", Quoted(stored->name),
-         stored->unreadable);
-  }
+  plan::FailIfUnreadable(tensor);
 }
 
 class Finder {

@@ -9,6 +9,7 @@
 #include "base/text.h"
 #include "model/experts.h"
 #include "model/layouts/sizes.h"
+#include "model/renaming.h"
 #include "model/wrappers.h"
 #include "views/arrange.h"
 
@@ -17,11 +18,6 @@ namespace {
 
 using views::LogicalTensor;
 using Numbers = NamePattern::Numbers;
-
-bool MatchesAny(const std::vector<std::string>& globs, std::string_view name) {
-  return std::ranges::any_of(
-      globs, [&](const std::string& glob) { return MatchGlob(glob, name).has_value(); });
-}
 
 int64_t SizeOrFail(const std::string& word, const Json& config) {
   if (const std::optional<int64_t> size = SizeNamed(word, config)) return *size;

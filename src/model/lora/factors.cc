@@ -16,10 +16,6 @@ namespace {
 
 using views::LogicalTensor;
 
-// Their layers store a weight as [inputs, outputs].
-constexpr auto kConv1dModels =
-    std::to_array<std::string_view>({"gpt2", "imagegpt", "openai-gpt", "decision_transformer"});
-
 // A pair of factors, and the matrices of the base that it adapts.
 struct Target {
   const AdaptedParts* parts;
@@ -181,8 +177,7 @@ class Merger {
                                  : std::nullopt)
         return *shown;
     }
-    if (target.experts == 0)
-      return lora_.says_transposed() || std::ranges::count(kConv1dModels, ModelType(config_)) > 0;
+    if (target.experts == 0) return lora_.says_transposed() || HasConv1dLayers(ModelType(config_));
     if (ModelType(config_) == "gpt_oss") return true;
     if (lora_.knows_order_of_experts()) return false;
     Fail(ErrorKind::kAmbiguous, "",
