@@ -38,7 +38,7 @@ AdapterFiles FindFiles(const io::Location& given) {
   return files;
 }
 
-// Whether the run's factors, rounded as the file's are, are the file's.
+// Whether both have the same lora_B factors, when compared in the narrower of their dtypes.
 bool AreSame(const AdapterTensors& run, const AdapterTensors& file, const JobOptions& job) {
   const auto factors = [](const AdapterTensors& adapter) {
     std::vector<const LogicalTensor*> all;

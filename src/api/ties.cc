@@ -159,9 +159,9 @@ const LogicalTensor* TiedEmbedding(const Json& config, const LogicalTensor& head
   return may_tie && IsLmHead(head) ? EmbeddingShapedLike(head, tensors) : nullptr;
 }
 
-void SettleTiedHead(std::vector<LogicalTensor>& tensors, Json& config,
-                    const model::Listing& reference, const JobOptions& job,
-                    std::vector<std::string>& warnings) {
+void DropOrUntieHead(std::vector<LogicalTensor>& tensors, Json& config,
+                     const model::Listing& reference, const JobOptions& job,
+                     std::vector<std::string>& warnings) {
   const bool reference_has_head = std::ranges::any_of(reference, [](const auto& tensor) {
     return model::EndsInComponents(tensor.name, "lm_head.weight");
   });

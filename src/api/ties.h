@@ -38,8 +38,8 @@ const views::LogicalTensor* TiedEmbedding(const Json& config, const views::Logic
 // Makes a model's tensors and config agree, as transformers expects: a head that it surely ties and
 // that equals the embedding is left out, and one that differs from it is untied in the config.
 // `reference` are weights that go with the config, if there are any.
-void SettleTiedHead(std::vector<views::LogicalTensor>& tensors, Json& config,
-                    const model::Listing& reference, const JobOptions& job,
-                    std::vector<std::string>& warnings);
+void DropOrUntieHead(std::vector<views::LogicalTensor>& tensors, Json& config,
+                     const model::Listing& reference, const JobOptions& job,
+                     std::vector<std::string>& warnings);
 
 }  // namespace tensorhaul::api

@@ -132,7 +132,7 @@ std::vector<std::string> RankSave::Orders(std::span<const std::string> answers) 
   std::vector<Dims> checksums;
   for (const std::string& answer : answers) checksums.push_back(MessageReader(answer).Ints());
   std::vector<std::string> warnings;
-  state.roster.Settle(checksums, warnings);
+  state.roster.AssignWriters(checksums, warnings);
   state.target = std::make_unique<api::Destination>(state.path, state.format,
                                                     api::Destination::Replace::kModel);
   state.coordinator = state.format == Format::kDcp

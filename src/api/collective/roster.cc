@@ -144,7 +144,7 @@ std::vector<Dims> Roster::Close() {
   return doubtful;
 }
 
-void Roster::Settle(std::span<const Dims> checksums, std::vector<std::string>& warnings) {
+void Roster::AssignWriters(std::span<const Dims> checksums, std::vector<std::string>& warnings) {
   std::vector<size_t> next(ranks_, 0);
   const auto copies_differ = [&](const plan::Piece& piece) {
     Dims own;

@@ -37,7 +37,7 @@ class Roster {
 
   // Takes the checksums of those, and throws if copies differ that may not. Then each piece gets
   // its writer.
-  void Settle(std::span<const Dims> checksums, std::vector<std::string>& warnings);
+  void AssignWriters(std::span<const Dims> checksums, std::vector<std::string>& warnings);
 
   const std::deque<Entry>& entries() const { return entries_; }
   const LostTypes& lost_types() const { return lost_types_; }

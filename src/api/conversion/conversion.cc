@@ -57,9 +57,10 @@ ExportedModel ModelOf(const Destination& target, const ConvertOptions& options,
 
 Conversion::Conversion(const io::Location& source, const io::Location& destination,
                        const ConvertOptions& options)
-    : Conversion(OpenedCheckpoint::Open(source, options.source, options.job, false,
-                                        io::Locate(options.config_from)),
-                 destination, options) {}
+    : Conversion(
+          OpenedCheckpoint::Open(source, options.source, options.job, /*keep_mxfp4_layout=*/false,
+                                 io::Locate(options.config_from)),
+          destination, options) {}
 
 Conversion::Conversion(OpenedCheckpoint source, const io::Location& destination,
                        const ConvertOptions& options)
@@ -386,7 +387,7 @@ OutputSpec Conversion::MakeOutputSpec() {
   // A Hugging Face folder in safetensors is as transformers expects it already.
   if (format == Format::kSafetensors &&
       (borrowed || source_.is_merged || layout_.is_chosen() || catalog.format != "safetensors")) {
-    SettleTiedHead(tensors_, output.config, model_.reference(), options_.job, warnings_);
+    DropOrUntieHead(tensors_, output.config, model_.reference(), options_.job, warnings_);
   }
   output.index_metadata = catalog.index_metadata;
   AddTree(output);

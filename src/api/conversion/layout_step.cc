@@ -61,8 +61,7 @@ void LayoutStep::DropTheRest(std::vector<views::LogicalTensor>& tensors) const {
   if (left.empty()) return;
   const std::string_view type = model::ModelType(source_.catalog.config);
   Fail(ErrorKind::kUnsupported, source_.catalog.path,
-       "the layout {} has no place for {}{}; if they are no part of the model, "
-       "drop them with "
+       "the layout {} has no place for {}{}; if they are no part of the model, drop them with "
        "--exclude (exclude= in Python)",
        Printable(table_->name), QuotedList(left),
        type.empty() ? "" : " in a model of type " + Quoted(type));

@@ -74,8 +74,9 @@ std::vector<std::string> FilesOfModules(const io::Location& folder) {
 
 Checkpoint OpenToServe(const std::filesystem::path& path, ConvertOptions options,
                        const ServedModel& model) {
-  api::OpenedCheckpoint opened = api::OpenedCheckpoint::Open(
-      io::Locate(path), options.source, options.job, false, io::Locate(options.config_from));
+  api::OpenedCheckpoint opened =
+      api::OpenedCheckpoint::Open(io::Locate(path), options.source, options.job,
+                                  /*keep_mxfp4_layout=*/false, io::Locate(options.config_from));
   // A run with a config beside it may need its layout, unlike a published model.
   if (options.config_from.empty() && opened.catalog.format != "safetensors" &&
       !opened.catalog.config.is_null()) {

@@ -85,7 +85,7 @@ class Matcher::State {
     return read;
   }
 
-  void SettleTies(Match& match, const MatchPolicy& policy, JobOptions job) {
+  void CompareTiedTensors(Match& match, const MatchPolicy& policy, JobOptions job) {
     job.warn = nullptr;  // The load itself tells of a cast that overflows.
     for (const auto& [filler, rival] : best.rivals) {
       LogicalTensor kept = *best.found[filler].tensor();
@@ -253,7 +253,7 @@ Match Matcher::Finish(const MatchPolicy& policy, const JobOptions& job) {
   state.FailIfUnfit(match, policy.strict);
   if (!match.unexpected.empty()) api::WarnOfUnread(state.ReadNames(), state.names, policy, match);
   api::WarnOfIntegerWeights(state.best, state.parameters, state.names, match);
-  state.SettleTies(match, policy, job);
+  state.CompareTiedTensors(match, policy, job);
   match.to_read = state.best.to_read;
   match.borrowed = state.best.borrowed;
   match.checkpoint = state.Collect();

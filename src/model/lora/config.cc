@@ -73,8 +73,7 @@ LoraConfig::LoraConfig(Json json, std::string path)
   if (start && std::ranges::count(kStartsFromBase, Lowercase(*start)) == 0) {
     Fail(ErrorKind::kUnsupported, path_,
          "init_lora_weights is {}, so it was trained on other weights than the base's; have peft "
-         "merge it, or "
-         "convert it to a plain LoRA",
+         "merge it, or convert it to a plain LoRA",
          Quoted(*start));
   }
   for (const auto& [key, why] : kOtherKinds) {
