@@ -78,8 +78,8 @@ void CheckDepth(const Stacks& written, const Stacks& dropped, Size depth, Findin
     while (all.contains(first)) ++first;
     finding = missing > 0 ? fmt::format("{} lacks {} of those layers, from number {}", Quoted(name),
                                         missing, first)
-                          : fmt::format("{} has {} layers, and the rest would not be loaded",
-                                        Quoted(name), own.size());
+                          : fmt::format("{} has {}, and the rest would not be loaded", Quoted(name),
+                                        Counted(std::ssize(all), "layer"));
   }
   if (finding.empty()) return;
   findings.push_back(fmt::format("the config's {} is {}, but {}", depth.key, depth.value, finding));

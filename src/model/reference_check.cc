@@ -224,9 +224,9 @@ class Comparison {
   Findings Report() {
     Findings findings;
     if (!missing_.empty()) {
-      findings.push_back(
-          fmt::format("it lacks {} of the {} tensors that the config's own weights have: {}",
-                      missing_.size(), reference_.size(), ListOf(missing_)));
+      findings.push_back(fmt::format("it lacks {} of the {} that the config's own weights have: {}",
+                                     WithCommas(std::ssize(missing_)),
+                                     Counted(std::ssize(reference_), "tensor"), ListOf(missing_)));
     }
     std::erase_if(surplus_, [](const Item& item) { return item.is_dropped; });
     if (!surplus_.empty()) {
@@ -235,10 +235,11 @@ class Comparison {
     }
     if (!misshapen_.empty()) {
       const auto [found, wanted] = misshapen_[0];
+      const size_t more = misshapen_.size() - 1;
       findings.push_back(fmt::format(
           "tensor {} has shape {}, but {} among the config's own weights{}", Quoted(found->name),
           FormatDims(found->shape), FormatDims(wanted->shape),
-          misshapen_.size() > 1 ? fmt::format("; {} more differ too", misshapen_.size() - 1) : ""));
+          more > 0 ? fmt::format("; {} more {} too", more, more == 1 ? "differs" : "differ") : ""));
     }
     return findings;
   }

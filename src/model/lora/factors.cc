@@ -151,8 +151,11 @@ class Merger {
     std::vector<const LogicalTensor*> changed;
     for (const Target& target : targets_) {
       const AdaptedParts& parts = *target.parts;
-      if (parts.magnitudes.has_value() != lora_.uses_dora() ||
-          (target.experts > 0 && (parts.magnitudes || parts.bias))) {
+      if (target.experts > 0 && (parts.magnitudes || parts.bias)) {
+        Fail(ErrorKind::kUnsupported, "", "the experts of {} have {}, which cannot be merged",
+             Quoted(parts.module), parts.magnitudes ? "DoRA's magnitudes" : "a lora_B.bias");
+      }
+      if (parts.magnitudes.has_value() != lora_.uses_dora()) {
         Fail(ErrorKind::kCorrupt, "", "{} has {} magnitudes, but use_dora is {} in {}",
              Quoted(parts.module), parts.magnitudes ? "its" : "no", lora_.uses_dora(),
              Quoted(lora_.path()));
@@ -227,8 +230,8 @@ class Merger {
     const int64_t rank = target.a->shape[0] / count;
     if (rank * count != target.a->shape[0]) {
       Fail(ErrorKind::kInvalidArgument, "",
-           "the {} rows of {} do not divide among the base's {} experts", target.a->shape[0],
-           Quoted(target.a->name), count);
+           "tensor {} has {}, which the base's {} experts cannot share equally",
+           Quoted(target.a->name), Counted(target.a->shape[0], "row"), count);
     }
     const bool transposed = IsTransposed(target);
     const float scale = ScaleOf(target, rank);

@@ -6,6 +6,7 @@
 
 #include "base/dtypes.h"
 #include "base/fail.h"
+#include "base/text.h"
 #include "model/architecture.h"
 #include "model/lora/factors.h"
 #include "model/lora/tied_head.h"
@@ -155,8 +156,8 @@ class Merge {
     }
     if (is_of_tokens && std::exchange(has_new_vocabulary_, true)) return;
     warnings.push_back(
-        fmt::format("its {} has {} rows where the base's has {}, so the base's {}",
-                    Quoted(tensor.name), tensor.shape[0], old.shape[0],
+        fmt::format("its {} has {} where the base's has {}, so the base's {}", Quoted(tensor.name),
+                    Counted(tensor.shape[0], "row"), WithCommas(old.shape[0]),
                     is_of_tokens ? "tokenizer may lack tokens; use the one that it was trained with"
                                  : "config may not fit"));
     Json* const text = config_.Find("text_config");

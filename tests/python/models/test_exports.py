@@ -183,7 +183,11 @@ def test_the_config_that_the_destination_holds_counts():
     [
         ({"num_hidden_layers": 1}, "lacks 9 of the 21 .*layers.1", "lacks 1 of those layers"),
         ({"num_hidden_layers": 3}, "do not: 'model.layers.2", "has 3 layers"),
-        ({"vocab_size": 58}, r"shape \[58, 16\], but \[50, 16\]", "vocab_size is 50"),
+        (
+            {"vocab_size": 58},
+            r"shape \[58, 16\], but \[50, 16\].* 1 more differs",
+            "vocab_size is 50",
+        ),
         ({"hidden_size": 32}, "more differ too", r"hidden_size is 16, .* \[50, 32\]"),
         ({"attention_bias": True}, "do not: .*k_proj.bias", "^$"),
     ],

@@ -441,6 +441,19 @@ def test_what_cannot_be_merged_is_refused_by_name(more, settings, cause, tmp_pat
     assert not (tmp_path / "out").exists()
 
 
+@pytest.mark.parametrize(
+    ("key", "settings", "cause"),
+    [
+        ("lora_magnitude_vector", {"use_dora": True}, "DoRA's magnitudes"),
+        ("lora_B.bias", {}, "a lora_B.bias"),
+    ],
+)
+def test_experts_take_only_factors(key, settings, cause, tmp_path):
+    write_folder(tmp_path / "base", {"m.down_proj": torch.ones(2, 4, 3)})
+    write_adapter(tmp_path / "adapter", (4, 3), 2, {key: torch.ones(4)}, **settings)
+    assert f"the experts of 'm' have {cause}, which" in merge(tmp_path, status=2)
+
+
 def test_misuse(tmp_path):
     base, adapter = (
         write_folder(tmp_path / "base", {"m.weight": torch.ones(4, 3)}),
