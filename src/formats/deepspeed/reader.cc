@@ -126,10 +126,11 @@ class StateDict {
       if (tensor != nullptr) Set(KeyName(module.items[i], i / 2), *tensor);
     }
     // Not every version lists the tied names, but they share a storage.
-    std::map<std::tuple<int64_t, Dims, Dims>, Names> by_place;
+    std::map<std::tuple<const io::Source*, int64_t, Dims, Dims>, Names> by_place;
     for (const StoredTensor& tensor : tensors_) {
       if (tensor.chunks.size() != 1) continue;
-      by_place[{tensor.chunks[0].offset, tensor.shape, tensor.chunks[0].strides}].push_back(
+      const Chunk& chunk = tensor.chunks[0];
+      by_place[{chunk.source.get(), chunk.offset, tensor.shape, chunk.strides}].push_back(
           tensor.name);
     }
     for (const auto& [place, names] : by_place) {

@@ -1,6 +1,7 @@
 """ZeRO's steps, against the masters that the live engine held."""
 
 import shutil
+import zipfile
 
 import pytest
 import torch
@@ -122,6 +123,20 @@ def test_a_tie_that_is_not_listed(tmp_path):
     edit(file, lambda state: state.pop("shared_params"))
     with pytest.warns(UserWarning, match=r"no values for 'lm_head\.weight'"):
         assert "lm_head.weight" not in tensorhaul.open(file.parent)
+
+
+def test_compressed_storages_are_no_ties(tmp_path):
+    """Each of them starts at offset 0 of a source of its own."""
+    answer = answer_of("zero2-bf16")
+    answer["buffer"] = torch.full(answer["model.norm.weight"].shape, 7.0)
+    file = copy_of("zero2-bf16", tmp_path) / "mp_rank_00_model_states.pt"
+    edit(file, lambda state: state["module"].update(buffer=answer["buffer"]))
+    with zipfile.ZipFile(file) as archive:
+        records = {name: archive.read(name) for name in archive.namelist()}
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, contents in records.items():
+            archive.writestr(name, contents)
+    assert_same_tensors(tensorhaul.load(file.parent), answer)
 
 
 @pytest.mark.parametrize("name", ["zero2-bf16", "zero3-bf16"])
