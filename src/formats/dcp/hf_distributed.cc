@@ -1,7 +1,6 @@
 #include "formats/dcp/hf_distributed.h"
 
 #include <algorithm>
-#include <charconv>
 #include <set>
 #include <unordered_map>
 
@@ -99,7 +98,7 @@ Catalog OpenPieces(const io::Location& folder) {
     if (!parts) continue;
     files.push_back(safetensors::Read((folder / name).Open()));
     numbers.emplace((*parts)[1]);
-    std::from_chars(parts->back().begin(), parts->back().end(), expected);
+    expected = ParseCount(parts->back()).value_or(expected);
   }
   Catalog catalog = JoinPieces(files, folder.key());
   // No error, since the writer skips a number whose tensors are not in the state dict.

@@ -1,7 +1,6 @@
 #include "formats/dcp/reader.h"
 
 #include <algorithm>
-#include <charconv>
 #include <deque>
 
 #include "base/fail.h"
@@ -207,10 +206,10 @@ class Assembler {
 void CheckEveryRankFinished(const io::Location& folder, const std::vector<std::string>& entries) {
   int64_t last = 0;
   for (const std::string& entry : entries) {
-    if (!IsMetadataName(entry) && !MatchGlob("__*_*.distcp", entry)) continue;
-    int64_t rank = 0;
-    std::from_chars(entry.data() + 2, entry.data() + entry.size(), rank);
-    last = std::max(last, rank);
+    for (const std::string_view pattern : {"__*.metadata", "__*_*.distcp"}) {
+      const auto parts = MatchGlob(pattern, entry);
+      if (parts) last = std::max(last, ParseCount(parts->front()).value_or(0));
+    }
   }
   for (int64_t rank = 0; rank <= last; ++rank) {
     const std::string name = fmt::format("__{}.metadata", rank);
@@ -224,8 +223,7 @@ void CheckEveryRankFinished(const io::Location& folder, const std::vector<std::s
 
 bool IsMetadataName(std::string_view name) {
   const auto rank = MatchGlob("__*.metadata", name);
-  return name == ".metadata" || (rank && !(*rank)[0].empty() &&
-                                 (*rank)[0].find_first_not_of("0123456789") == std::string::npos);
+  return name == ".metadata" || (rank && ParseCount(rank->front()));
 }
 
 bool IsFileName(std::string_view name) { return IsMetadataName(name) || name.ends_with(".distcp"); }

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <charconv>
 
 #include "base/text.h"
 #include "formats/dcp/reader.h"
@@ -26,9 +25,8 @@ size_t StandardRank(std::string_view stem, std::string_view extension) {
   return std::ranges::find(kStandardNames, Name(stem, extension)) - kStandardNames.begin();
 }
 
-bool IsShortNumber(std::string_view text) {
-  return !text.empty() && text.size() < 10 &&
-         text.find_first_not_of("0123456789") == std::string_view::npos;
+std::optional<int64_t> ParseShortCount(std::string_view text) {
+  return text.size() < 10 ? ParseCount(text) : std::nullopt;
 }
 
 std::optional<WeightsName> ParseIndex(std::string_view file_name) {
@@ -52,11 +50,11 @@ void ParseShardNumber(std::string& base, WeightsName& name) {
       of == std::string::npos || of == 0 ? std::string::npos : base.rfind('-', of - 1);
   if (dash == std::string::npos) return;
   const size_t end = std::min(base.find('.', of), base.size());
-  const std::string count = base.substr(of + 4, end - of - 4);
-  if (!IsShortNumber(base.substr(dash + 1, of - dash - 1)) || !IsShortNumber(count)) return;
+  const auto count = ParseShortCount(base.substr(of + 4, end - of - 4));
+  if (!count || !ParseShortCount(base.substr(dash + 1, of - dash - 1))) return;
   name.kind = WeightsName::Kind::kShard;
   name.series = base.substr(0, dash + 1) + "*" + base.substr(of) + "." + name.extension;
-  std::from_chars(count.data(), count.data() + count.size(), name.series_size);
+  name.series_size = *count;
   base.erase(dash, end - dash);
 }
 

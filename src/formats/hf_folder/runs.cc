@@ -33,10 +33,6 @@ constexpr auto kPartWords =
                                                                   {"part", kMerge},
                                                                   {"shard", kMerge}});
 
-bool IsNumber(std::string_view text) {
-  return !text.empty() && text.find_first_not_of(kDigits) == std::string_view::npos;
-}
-
 // `name` with a star for the number that follows `word`; empty if there is no such number.
 std::string SeriesOf(std::string name, std::string_view word) {
   size_t first = name.rfind(word);
@@ -52,9 +48,7 @@ bool HasFirstTwo(const std::string& series, const std::vector<std::string>& name
   int early = 0;
   for (const std::string& name : names) {
     const auto number = MatchGlob(series, name);
-    if (!number || !IsNumber(number->front())) continue;
-    const std::string_view digits = number->front();
-    if (digits.find_first_not_of('0') >= digits.size() - 1 && digits.back() <= '2') ++early;
+    if (number && ParseCount(number->front()).value_or(INT64_MAX) <= 2) ++early;
   }
   return early >= 2;
 }
@@ -77,7 +71,7 @@ std::string LatestStep(const io::Location& folder, const std::vector<std::string
     const std::string text(WithoutSuffix(plain, "/").value_or(plain));
     // DeepSpeed writes the name, and verl and Megatron the number.
     std::vector<std::string> steps = {text};
-    if (name == kNumberMark && IsNumber(text)) {
+    if (name == kNumberMark && ParseCount(text)) {
       steps = {"global_step_" + text, fmt::format("iter_{:0>7}", text)};
     }
     for (const std::string& step : steps) {
@@ -94,7 +88,7 @@ std::string LatestStep(const io::Location& folder, const std::vector<std::string
 bool IsTrainingState(std::string_view name) {
   return std::ranges::any_of(kTrainingState, [&](std::string_view pattern) {
     const auto taken = MatchGlob(pattern, name);
-    return taken && (pattern.find("_*") == std::string_view::npos || IsNumber(taken->front()));
+    return taken && (pattern.find("_*") == std::string_view::npos || ParseCount(taken->front()));
   });
 }
 

@@ -1,7 +1,6 @@
 #include "formats/safetensors_per_rank/shard_metadata.h"
 
 #include <algorithm>
-#include <charconv>
 #include <unordered_map>
 
 #include "base/fail.h"
@@ -20,14 +19,9 @@ constexpr int64_t kMaxBoxes = 1 << 20;
 // The number of ranks that a file's name gives, or 0.
 int64_t RanksIn(std::string_view name) {
   const auto numbers = MatchGlob("rank-*-of-*.safetensors", name);
-  const auto is_number = [](std::string_view text) {
-    return text.size() == 5 && text.find_first_not_of("0123456789") == std::string_view::npos;
-  };
-  int64_t ranks = 0;
-  if (numbers && std::ranges::all_of(*numbers, is_number)) {
-    std::from_chars(numbers->back().data(), numbers->back().data() + 5, ranks);
-  }
-  return ranks;
+  const auto is_number = [](std::string_view text) { return text.size() == 5 && ParseCount(text); };
+  if (!numbers || !std::ranges::all_of(*numbers, is_number)) return 0;
+  return ParseCount(numbers->back()).value_or(0);
 }
 
 Dims ToDims(const Json& list) {

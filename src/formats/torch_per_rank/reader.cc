@@ -1,7 +1,6 @@
 #include "formats/torch_per_rank/reader.h"
 
 #include <algorithm>
-#include <charconv>
 #include <cmath>
 #include <map>
 
@@ -60,11 +59,10 @@ bool MergeRanks(torch::SavedTensor& merged, const std::string& path) {
 std::optional<FileName> FileName::Parse(std::string_view name) {
   const auto parts = MatchGlob("*_world_size_*_rank_*.pt", name);
   if (!parts) return std::nullopt;
-  FileName parsed{std::string((*parts)[0])};
-  std::from_chars((*parts)[1].begin(), (*parts)[1].end(), parsed.world_size);
-  std::from_chars((*parts)[2].begin(), (*parts)[2].end(), parsed.rank);
-  const bool valid = parsed.rank >= 0 && parsed.rank < parsed.world_size;
-  return valid && parsed.OfRank(parsed.rank) == name ? std::optional(parsed) : std::nullopt;
+  const FileName parsed{std::string((*parts)[0]), ParseCount((*parts)[1]).value_or(0),
+                        ParseCount((*parts)[2]).value_or(0)};
+  const bool valid = parsed.rank < parsed.world_size && parsed.OfRank(parsed.rank) == name;
+  return valid ? std::optional(parsed) : std::nullopt;
 }
 
 std::string FileName::OfRank(int64_t other) const {
