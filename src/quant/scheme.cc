@@ -108,12 +108,9 @@ Json RecogniserInput::ReadJson(const StoredTensor& tensor) const {
                      fmt::format("{} (tensor {})", FileOf(tensor), Quoted(tensor.name)));
 }
 
-void RecogniserInput::Forbid(std::string_view base,
-                             std::initializer_list<std::string_view> suffixes) const {
-  for (const std::string_view suffix : suffixes) {
-    if (const StoredPtr found = Find(base, suffix)) {
-      FailUnsupported(FileOf(*found), "a quantized weight has the tensor " + Quoted(found->name));
-    }
+void RecogniserInput::Forbid(std::string_view base, std::string_view suffix) const {
+  if (const StoredPtr found = Find(base, suffix)) {
+    FailUnsupported(FileOf(*found), "a quantized weight has the tensor " + Quoted(found->name));
   }
 }
 
@@ -130,6 +127,13 @@ void FailUnsupported(const std::string& path, const std::string& what) {
 }
 
 bool IsScaleType(DType dtype) { return IsWideFloat(dtype) && dtype != DType::kF64; }
+
+std::optional<ScaleBlock> ParseBlock(const Json& sizes) {
+  const auto& items = sizes.members();
+  if (!sizes.is_array() || items.size() != 2) return std::nullopt;
+  const ScaleBlock block = {items[0].value.AsInt().value_or(0), items[1].value.AsInt().value_or(0)};
+  return std::ranges::min(block) > 0 ? std::optional(block) : std::nullopt;
+}
 
 Dims BlockFor(const Dims& shape, const ScaleBlock& block) {
   Dims sizes(shape.size(), 1);

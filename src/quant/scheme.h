@@ -60,8 +60,8 @@ class RecogniserInput {
   // Some schemes keep a weight's shape in a small tensor, not in the header.
   Dims ReadIntegers(const StoredTensor& tensor) const;
   Json ReadJson(const StoredTensor& tensor) const;
-  // Throws kUnsupported if `base` + one of `suffixes` is a tensor.
-  void Forbid(std::string_view base, std::initializer_list<std::string_view> suffixes) const;
+  // Throws kUnsupported if `base` + `suffix` is a tensor.
+  void Forbid(std::string_view base, std::string_view suffix) const;
 
  private:
   std::string ReadVector(const StoredTensor& tensor) const;
@@ -90,6 +90,9 @@ inline constexpr int64_t kWhole = -1;
 inline constexpr ScaleBlock kPerTensor = {kWhole, kWhole};
 inline constexpr ScaleBlock kPerChannel = {1, kWhole};
 inline constexpr ScaleBlock kMxBlock = {1, 32};
+
+// Nothing unless `sizes` is a list of two positive integers.
+std::optional<ScaleBlock> ParseBlock(const Json& sizes);
 
 // The elements under one scale, for each dimension. A vector counts as one row.
 Dims BlockFor(const Dims& shape, const ScaleBlock& block);

@@ -53,11 +53,8 @@ Group ParseGroup(const Json& weights, const Config& config) {
     group.block = strategy == "tensor" ? kPerTensor : kPerChannel;
   } else if (strategy == "group" || strategy == "tensor_group") {
     group.block = {1, std::max<int64_t>(size, 0)};
-  } else if (const auto& sizes = weights["block_structure"].members();
-             strategy == "block" && sizes.size() == 2) {
-    for (size_t d = 0; d < 2; ++d) {
-      group.block[d] = std::max<int64_t>(sizes[d].value.AsInt().value_or(0), 0);
-    }
+  } else if (strategy == "block") {
+    group.block = ParseBlock(weights["block_structure"]).value_or(ScaleBlock{});
   }
   if (bits < 1 || bits > 8 || std::ranges::count(group.block, 0) > 0 ||
       (group.floats && !group.symmetric)) {

@@ -17,10 +17,8 @@ std::optional<ScaleBlock> ConfiguredBlock(const Config& config) {
                           config.json["block_size_in"].AsInt().value_or(0)};
   if (sizes.is_null() && std::ranges::min(own) > 0) return own;
   if (sizes.is_null()) return config.family == "mxfp8" ? std::optional(kMxBlock) : std::nullopt;
-  const auto& items = sizes.members();
-  const ScaleBlock block = {items.size() == 2 ? items[0].value.AsInt().value_or(0) : 0,
-                            items.size() == 2 ? items[1].value.AsInt().value_or(0) : 0};
-  if (!sizes.is_array() || block[0] < 1 || block[1] < 1) {
+  const auto block = ParseBlock(sizes);
+  if (!block) {
     Fail(ErrorKind::kCorrupt, config.path, "weight_block_size is {}, not two positive integers",
          Printable(sizes.Dump()));
   }

@@ -49,7 +49,7 @@ std::optional<Weight> RecogniseMlx(const StoredPtr& tensor, const RecogniserInpu
                     fmt::format("tensor {} has the MLX mode {} with {} bits in groups of {}",
                                 Quoted(tensor->name), Quoted(mode), bits, group_size));
   }
-  input.Forbid(*module, {".global_scale"});
+  input.Forbid(*module, ".global_scale");
   Encoding weight{
       .shape = input.Unpacked(*tensor, tensor->shape.size() - 1, 32),
       .codes = {tensor, PackedInts::Packing::kAlongRows, {.bits = static_cast<int>(bits)}},

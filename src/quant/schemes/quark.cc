@@ -55,14 +55,12 @@ std::optional<std::string> FitBytes(Encoding& weight, const Json& spec,
   const std::string scheme = Word(spec["qscheme"]);
   const Dims& scales = weight.scales->shape;
   input.Expect(*weight.scales, scales);
-  if (const auto& sizes = spec["block_size"].members(); scheme == "per_block") {
-    if (sizes.size() != 2) return std::nullopt;
-    const ScaleBlock block = {sizes[0].value.AsInt().value_or(0),
-                              sizes[1].value.AsInt().value_or(0)};
-    if (std::ranges::min(block) < 1) return std::nullopt;
-    weight.block = BlockFor(weight.shape, block);
+  if (scheme == "per_block") {
+    const auto block = ParseBlock(spec["block_size"]);
+    if (!block) return std::nullopt;
+    weight.block = BlockFor(weight.shape, *block);
     input.Expect(*weight.scales, weight.grid());
-    return BlockName(block);
+    return BlockName(*block);
   }
   if (scheme != "per_tensor" && (scheme != "per_channel" || spec["ch_axis"].AsInt() != 0))
     return {};
@@ -150,7 +148,7 @@ std::optional<Weight> RecogniseQuark(const StoredPtr& tensor, const RecogniserIn
         fmt::format("tensor {} is {} with the Quark spec {}", Quoted(tensor->name),
                     DTypeName(tensor->dtype), Printable((spec.is_object() ? shown : spec).Dump())));
   }
-  input.Forbid(tensor->name, {"_scale_2"});
+  input.Forbid(tensor->name, "_scale_2");
   Weight result =
       MakeWeight(tensor->name, fmt::format("quark {} {}", type, *block), std::move(weight));
   result.transposed = int4;
