@@ -39,11 +39,7 @@ Json ArgumentsIn(const Value& state) {
 }  // namespace
 
 void NoteParams(const io::Location& folder, Catalog& catalog) {
-  NoteSettings(folder / "params.json", catalog, [](const io::Location& file) {
-    Json params = hf_folder::ReadJsonFile(file);
-    if (!params.is_object()) throw Error(ErrorKind::kCorrupt, file.key(), "is not a JSON object");
-    return params;
-  });
+  NoteSettings(folder / "params.json", catalog, hf_folder::ReadJsonFile);
 }
 
 void NoteMegatronArguments(const io::Location& folder, Catalog& catalog) {

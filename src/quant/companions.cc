@@ -31,8 +31,7 @@ constexpr auto kModuleEndings = std::to_array<std::string_view>(
      ".svdquant_lora_a", ".scale_packed", ".weight._data._data", "._weight_qdata"});
 
 bool HasAny(std::string_view text, std::span<const std::string_view> words) {
-  return std::ranges::any_of(
-      words, [&](std::string_view word) { return text.find(word) != std::string_view::npos; });
+  return std::ranges::any_of(words, [&](std::string_view word) { return Contains(text, word); });
 }
 
 std::string_view LeafOf(std::string_view name) { return name.substr(name.find_last_of("./") + 1); }

@@ -71,8 +71,7 @@ constexpr auto kKeys = std::to_array<Keys>({
          "enable_minmax_tuning enable_norm_bias_tuning enable_quanted_input use_quant_input "
          "enable_alg_ext quant_block_list to_quant_block_names block_name_to_quantize "
          "regex_config ignore_layers supported_types act_data_type act_group_size act_sym "
-         "act_dynamic "
-         "static_kv_dtype static_kv_granularity static_attention_dtype "
+         "act_dynamic static_kv_dtype static_kv_granularity static_attention_dtype "
          "static_attention_granularity super_bits super_group_size sym",
      .refused = "rotation_config rotation_configs spinquant_config hadamard_config",
      .parts = "extra_config*=override"},

@@ -25,7 +25,7 @@ constexpr auto kTelltales = std::to_array<Telltale>({
     {"._weight_qdata", "torchao"},
 });
 
-// Tensors of layouts that need more than a Encoding can say.
+// Tensors of layouts that need more than an Encoding can say.
 constexpr auto kRefusedLayouts = std::to_array<Telltale>({
     {".pre_quant_scale", "a pre_quant_scale on its inputs"},
     {"._pre_quant_scale", "a pre_quant_scale on its inputs"},

@@ -17,7 +17,7 @@ struct Weight {
   std::string name;  // The logical one.
   std::string scheme;
   std::shared_ptr<const Encoding> encoding;
-  // The logical tensor has the description's last two dimensions swapped.
+  // The logical tensor has the encoding's last two dimensions swapped.
   bool transposed = false;
   // The codes first, then all that travels with them.
   std::vector<StoredPtr> stored{};

@@ -110,7 +110,7 @@ std::optional<std::string> FitTensorOrRows(Encoding& weight);
 StoredPtr Transposed(const StoredPtr& tensor);
 // Two codes to a byte along the last dimension. `table` must live for ever.
 PackedInts Nibbles(StoredPtr tensor, const CodeTable& table);
-// Checks and adds the index, once the description has its shape and block.
+// Checks and adds the index, once the encoding has its shape and block.
 void SetGroupIndex(Encoding& weight, StoredPtr index, size_t axis, const RecogniserInput& input);
 // `others` travel with the weight, though decoding does not read them. Null ones are left out.
 Weight MakeWeight(std::string name, std::string scheme, Encoding encoding,

@@ -41,7 +41,7 @@ void MergeKinds(LogicalTensor& joined, const LogicalTensor& next) {
 }
 
 const StoredTensor* FirstStored(const Leaf& leaf) {
-  return leaf.quantized ? leaf.quantized->inputs().front() : leaf.stored.get();
+  return leaf.quantized ? leaf.quantized->codes.tensor.get() : leaf.stored.get();
 }
 
 // Forgets the stored tensors that only parts other than the `kept` ones were made from.

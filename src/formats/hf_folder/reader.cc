@@ -10,7 +10,6 @@
 #include "formats/hf_folder/names.h"
 #include "formats/hf_folder/select_weights.h"
 #include "formats/run_settings.h"
-#include "formats/torch/subclasses.h"
 #include "io/store.h"
 
 namespace tensorhaul::formats::hf_folder {

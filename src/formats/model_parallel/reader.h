@@ -7,8 +7,7 @@
 #include "catalog/catalog.h"
 #include "formats/header_loop.h"
 
-// Meta's consolidated.NN.pth: tensor-parallel pieces under the same names, with no record of the
-// cut.
+// Meta's consolidated.NN.pth: tensor-parallel pieces under the same names. No file records the cut.
 namespace tensorhaul::formats::model_parallel {
 
 // The whole tensors. Nothing if the folder, whose names are `entries`, has no such files, or only

@@ -19,8 +19,7 @@ std::optional<Weight> RecogniseMxfp4(const StoredPtr& tensor, const RecogniserIn
       (scales->dtype != DType::kU8 && scales->dtype != DType::kF8E8M0)) {
     Fail(ErrorKind::kCorrupt, input.FileOf(*scales),
          "MXFP4 needs blocks of shape [..., rows, groups, 16] and one scale byte for each group, "
-         "but "
-         "{} has shape {} and {} is {} of shape {}",
+         "but {} has shape {} and {} is {} of shape {}",
          Quoted(tensor->name), FormatDims(stored), Quoted(scales->name), DTypeName(scales->dtype),
          FormatDims(scales->shape));
   }

@@ -41,13 +41,13 @@ StoredPtr FindInside(const std::string& name, std::string_view inside,
 }
 
 // Reads one subclass, from the outside in.
-class Reading {
+class SubclassReader {
  public:
-  Reading(const Subclass& subclass, const RecogniserInput& input)
-      : subclass_(subclass), input_(input), at_(&subclass.encoding) {}
+  SubclassReader(const Subclass& subclass, const RecogniserInput& input)
+      : subclass_(subclass), input_(input), at_(&subclass.description) {}
 
   Weight Run() {
-    for (const Json::Member& listed : subclass_.encoding["_tensor_data_names"].members()) {
+    for (const Json::Member& listed : subclass_.description["_tensor_data_names"].members()) {
       Require(listed.value.AsString().value_or(""));
     }
     auto dtype = DTypeFromName(Word(Untagged(Attribute("dtype"))));
@@ -211,10 +211,10 @@ std::vector<Subclass> FindSubclasses(const RecogniserInput& input) {
     if (!DescribesSubclass(text)) continue;
     Subclass subclass{name, Json::Parse(text, fmt::format("{} (its metadata for {})",
                                                           input.catalog().path, Quoted(name)))};
-    if (Word(subclass.encoding["_type"]).starts_with("optimstate")) continue;
-    bool scaled =
-        std::ranges::any_of(subclass.encoding["_data"].members(), IsLikeScale, &Json::Member::key);
-    for (const Json::Member& listed : subclass.encoding["_tensor_data_names"].members()) {
+    if (Word(subclass.description["_type"]).starts_with("optimstate")) continue;
+    bool scaled = std::ranges::any_of(subclass.description["_data"].members(), IsLikeScale,
+                                      &Json::Member::key);
+    for (const Json::Member& listed : subclass.description["_tensor_data_names"].members()) {
       const std::string_view inside = listed.value.AsString().value_or("");
       const StoredPtr tensor = FindInside(name, inside, input);
       if (tensor) subclass.tensors.emplace(inside, tensor);
@@ -226,7 +226,7 @@ std::vector<Subclass> FindSubclasses(const RecogniserInput& input) {
 }
 
 Weight RecogniseTorchao(const Subclass& subclass, const RecogniserInput& input) {
-  return Reading(subclass, input).Run();
+  return SubclassReader(subclass, input).Run();
 }
 
 void RenameWeightNotes(std::map<std::string, std::string>& metadata,

@@ -13,7 +13,7 @@ namespace tensorhaul::quant {
 // held.
 struct Subclass {
   std::string name;
-  Json encoding;
+  Json description;
   // The tensors that are there, by the names that the description has for them.
   std::map<std::string, StoredPtr> tensors{};
 };

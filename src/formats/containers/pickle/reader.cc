@@ -18,6 +18,8 @@ using Nodes = std::vector<Node*>;
 
 namespace {
 
+constexpr int kMaxNesting = 10'000;
+constexpr size_t kMaxGlobalBytes = 4096;
 // Python's own limit. The conversion takes quadratic time.
 constexpr size_t kMaxDigits = 4300;
 

@@ -15,8 +15,6 @@
 namespace tensorhaul::pickle {
 
 inline constexpr int64_t kMaxBytes = int64_t{1} << 31;
-inline constexpr int kMaxNesting = 10'000;
-inline constexpr size_t kMaxGlobalBytes = 4096;
 
 struct Node;
 // A large dict's values by name, filled by the first look-up. A pickle can use one dict any number
