@@ -60,7 +60,7 @@ void FailUnrecognised(std::string_view path, std::string_view head) {
   }
   if (head.size() <= 8) {
     Fail(ErrorKind::kTruncated, path, "truncated: the file {}; download or copy it again",
-         head.empty() ? "is empty" : fmt::format("has only {} bytes", head.size()));
+         head.empty() ? "is empty" : "has only " + Counted(std::ssize(head), "byte"));
   }
   Fail(ErrorKind::kCorrupt, path, "not a checkpoint of any known format; it starts with {}",
        Quoted(head.substr(0, 16)));

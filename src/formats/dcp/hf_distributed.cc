@@ -103,9 +103,9 @@ Catalog OpenPieces(const io::Location& folder) {
   Catalog catalog = JoinPieces(files, folder.key());
   // No error, since the writer skips a number whose tensors are not in the state dict.
   if (std::ssize(numbers) < expected) {
-    catalog.warnings.push_back(
-        fmt::format("{}: tensors may be missing: of {} numbered files, only {} are here",
-                    Printable(folder.key()), expected, numbers.size()));
+    catalog.warnings.push_back(fmt::format(
+        "{}: tensors may be missing: of {} numbered files, only {} {} here",
+        Printable(folder.key()), expected, numbers.size(), numbers.size() == 1 ? "is" : "are"));
   }
   return catalog;
 }

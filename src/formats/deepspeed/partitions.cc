@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "base/text.h"
 #include "catalog/value_tree.h"
 #include "formats/deepspeed/flat_vector.h"
 
@@ -47,7 +48,8 @@ void AddGroup(const std::vector<Parameter>& group, size_t number,
   }
   // A group is padded to a multiple of twice the ranks.
   if (vector.left() >= 2 * std::ssize(optimizers)) {
-    FailMisfit(optimizers[0], fmt::format("group {} has {} elements more", number, vector.left()));
+    FailMisfit(optimizers[0],
+               fmt::format("group {} has {} more", number, Counted(vector.left(), "element")));
   }
 }
 
@@ -72,7 +74,8 @@ StoredTensor JoinEqualPieces(const Parameter& parameter, std::span<FlatVector> r
 void CheckUsedUp(std::span<const FlatVector> ranks, std::span<const StateFile> files) {
   for (size_t rank = 0; rank < ranks.size(); ++rank) {
     if (ranks[rank].left() == 0) continue;
-    FailMisfit(files[rank], fmt::format("they have {} elements more", ranks[rank].left()));
+    FailMisfit(files[rank],
+               fmt::format("they have {} more", Counted(ranks[rank].left(), "element")));
   }
 }
 
@@ -96,7 +99,8 @@ std::vector<StoredTensor> JoinMasters(const Groups& groups, std::span<const Stat
   // The stage itself is not always recorded.
   if (ZeroState(optimizers[0], kMastersOfStage3).kind == Value::Kind::kNone) {
     if (ZeroState(optimizers[0], kMastersOfStage2).items.size() != groups.size()) {
-      FailMisfit(optimizers[0], fmt::format("the model has {} groups", groups.size()));
+      FailMisfit(optimizers[0],
+                 fmt::format("the model has {}", Counted(std::ssize(groups), "group")));
     }
     for (size_t g = 0; g < groups.size(); ++g) AddGroup(groups[g], g, optimizers, tensors);
     return tensors;
@@ -133,8 +137,8 @@ StoredTensor UniversalMaster(const Parameter& parameter, const StateFile& file) 
   vector.Append(file.At(file.tree().is_dict() ? file["param"] : file.tree(), "a parameter"));
   const int64_t count = ElementCount(parameter.shape);
   if (vector.left() != count) {
-    Fail(ErrorKind::kCorrupt, file.path(), "has {} elements, but parameter {} has shape {}",
-         vector.left(), Quoted(parameter.name), FormatDims(parameter.shape));
+    Fail(ErrorKind::kCorrupt, file.path(), "has {}, but parameter {} has shape {}",
+         Counted(vector.left(), "element"), Quoted(parameter.name), FormatDims(parameter.shape));
   }
   StoredTensor tensor{parameter.name, vector.dtype(), parameter.shape};
   vector.MoveInto(tensor, 0, count);

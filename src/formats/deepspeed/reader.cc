@@ -85,7 +85,7 @@ class RankFiles {
     for (int64_t rank = 0; rank < count; ++rank) files.push_back(Of(rank));
     if (const auto& [rank, name] = *names_.rbegin(); rank >= count) {
       Fail(ErrorKind::kCorrupt, (folder_ / name).key(),
-           "the step has only {} ranks; is this file left from another run?", count);
+           "the step has only {}; is this file left from another run?", Counted(count, "rank"));
     }
     return files;
   }

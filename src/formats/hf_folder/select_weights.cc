@@ -86,8 +86,9 @@ void CheckSeriesIsWhole(const io::Location& folder, const Candidate& candidate) 
   const int64_t expected = candidate.name.series_size + (from_zero ? 1 : 0);
   if (std::ssize(candidate.files) < expected) {
     Fail(ErrorKind::kNotFound, folder.key(),
-         "a shard is missing: there is no index, and of {} only {} are here ({})",
-         Quoted(candidate.label), candidate.files.size(), QuotedList(candidate.files, 4));
+         "a shard is missing: there is no index, and of {} only {} {} here ({})",
+         Quoted(candidate.label), candidate.files.size(),
+         candidate.files.size() == 1 ? "is" : "are", QuotedList(candidate.files, 4));
   }
 }
 

@@ -70,16 +70,18 @@ StoredTensor Join(const std::vector<StoredPtr>& pieces, int64_t width, const std
 }
 
 // Only the number of heads shows that the last files are missing.
-void CheckAllHeads(const Catalog& catalog, const StoredTensor& queries, size_t files) {
+void CheckAllHeads(const Catalog& catalog, const StoredTensor& queries, int64_t files) {
   const int64_t heads = catalog.settings["n_heads"].AsInt().value_or(0);
   const int64_t head_size = catalog.settings["head_dim"].AsInt().value_or(0);
   const int64_t stated = CheckedByteCount({heads, head_size}, 1).value_or(0);
   const int64_t rows = stated > 0 ? stated : queries.shape[1];
-  if (queries.shape[0] * static_cast<int64_t>(files) == rows) return;
+  const int64_t joined = queries.shape[0] * files;
+  if (joined == rows) return;
   Fail(ErrorKind::kNotFound, catalog.path,
-       "its {} consolidated.NN.pth have {} rows of {} each, but the model has {}; is "
+       "with {} named consolidated.NN.pth, {} has {}, but the model has {}; is "
        "consolidated.{:02}.pth missing, or params.json?",
-       files, queries.shape[0], Quoted(queries.name), rows, files);
+       Counted(files, "file"), Quoted(queries.name), Counted(joined, "row"), WithCommas(rows),
+       files);
 }
 
 }  // namespace
@@ -109,7 +111,7 @@ std::optional<Catalog> OpenFolder(const io::Location& folder,
   catalog.path = folder.key();
   catalog.folder = folder;
   NoteParams(folder, catalog);
-  CheckAllHeads(catalog, *queries, files.size());
+  CheckAllHeads(catalog, *queries, std::ssize(files));
   if (files.size() == 1) return std::nullopt;
 
   std::map<std::string_view, std::vector<StoredPtr>> pieces;

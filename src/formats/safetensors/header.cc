@@ -9,6 +9,7 @@
 #include "base/dtypes.h"
 #include "base/fail.h"
 #include "base/flat_map.h"
+#include "base/text.h"
 #include "formats/safetensors/dtypes.h"
 
 namespace tensorhaul::formats::safetensors {
@@ -107,7 +108,9 @@ void CheckRanges(const std::vector<Entry>& entries, std::span<const size_t> by_o
     }
   }
   if (ends_source && end != available) {
-    Fail(ErrorKind::kCorrupt, source.name(), "{} bytes follow the last tensor", available - end);
+    Fail(ErrorKind::kCorrupt, source.name(),
+         "nothing may follow the last tensor, but the file has {} more",
+         Counted(available - end, "byte"));
   }
 }
 

@@ -144,8 +144,8 @@ Catalog OpenFolder(const io::Location& folder) {
   for (const std::string& name : folder.List()) {
     if (!IsFileName(name)) continue;
     if (ranks != 0 && RanksIn(name) != ranks) {
-      Fail(ErrorKind::kAmbiguous, folder.key(), "holds the files of {} ranks, and also of {}",
-           ranks, RanksIn(name));
+      Fail(ErrorKind::kAmbiguous, folder.key(), "holds the files of {}, and also of {}",
+           Counted(ranks, "rank"), RanksIn(name));
     }
     ranks = RanksIn(name);
   }

@@ -4,6 +4,7 @@
 
 #include "base/fail.h"
 #include "base/little_endian.h"
+#include "base/text.h"
 #include "formats/torch/storage_classes.h"
 
 namespace tensorhaul::formats::torch {
@@ -140,8 +141,8 @@ Storage Container::Resolve(const Node& id) {
   Storage storage{found->second, parsed.dtype, big_endian_};
   io::Extent& bytes = storage.contents.bytes;
   if (bytes.size != parsed.bytes) {
-    Fail(ErrorKind::kCorrupt, path(), "storage {} has {} bytes, but the pickle says {}",
-         Quoted(parsed.key), bytes.size, parsed.bytes);
+    Fail(ErrorKind::kCorrupt, path(), "storage {} has {}, but the pickle says {}",
+         Quoted(parsed.key), Counted(bytes.size, "byte"), parsed.bytes);
   }
   if (const Node& view = id.at(5); view.is_sequence()) {
     const auto in_bytes = [&](const Node& count) {

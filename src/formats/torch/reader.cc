@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "base/fail.h"
+#include "base/text.h"
 #include "catalog/coverage.h"
 #include "formats/torch/subclasses.h"
 
@@ -232,9 +233,8 @@ Saved ReadSaved(Container& container, const std::string& prefix, UniqueNames& na
   saved.tree = builder.Build(container.document().root());
   if (builder.omitted() > 0) {
     saved.warnings.push_back(fmt::format(
-        "objects refer to each other in too many ways to unfold, so {} repeats of them are "
-        "replaced by {}",
-        builder.omitted(), kOmitted));
+        "objects refer to each other in too many ways to unfold, so {} stands for {} of them",
+        kOmitted, Counted(builder.omitted(), "repeat")));
   }
   VisitTensors(saved.tree, prefix, [&](Value& leaf, const std::string& path) {
     constexpr size_t kCopiesOfName = 6;

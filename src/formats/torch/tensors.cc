@@ -2,6 +2,7 @@
 
 #include "base/dtypes.h"
 #include "base/fail.h"
+#include "base/text.h"
 
 namespace tensorhaul::formats::torch {
 namespace {
@@ -112,8 +113,8 @@ class Rebuild {
     if (offset < 0 || strides.size() != tensor.shape.size() ||
         Reach(offset, tensor.shape, strides).value_or(INT64_MAX) > capacity) {
       Fail(ErrorKind::kCorrupt, path_,
-           "a tensor of shape {} at offset {} does not fit its storage of {} elements",
-           FormatDims(tensor.shape), offset, capacity);
+           "a tensor of shape {} at offset {} does not fit its storage of {}",
+           FormatDims(tensor.shape), offset, Counted(capacity, "element"));
     }
     // The stride of a dimension of size one is arbitrary, and could overflow later arithmetic.
     const Dims dense = RowMajorStrides(tensor.shape);

@@ -163,7 +163,7 @@ void CheckGptq(const Config& config) {
   }
   for (const int64_t bits : BitWidths(config)) {
     if ((bits >= 2 && bits <= 4) || bits == 8) continue;
-    FailUnsupported(config.path, fmt::format("the model is GPTQ with {} bits", bits));
+    FailUnsupported(config.path, "the model is GPTQ with " + Counted(bits, "bit"));
   }
 }
 
@@ -178,7 +178,7 @@ void CheckAwq(const Config& config) {
     FailUnsupported(config.path, "the AWQ backend is 'llm-awq'");
   }
   for (const int64_t bits : BitWidths(config)) {
-    if (bits != 4) FailUnsupported(config.path, fmt::format("the model is AWQ with {} bits", bits));
+    if (bits != 4) FailUnsupported(config.path, "the model is AWQ with " + Counted(bits, "bit"));
   }
 }
 

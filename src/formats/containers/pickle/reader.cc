@@ -81,8 +81,8 @@ class Machine {
     if (limit_ != INT64_MAX && needed > limit_ - at_) {
       Fail(ErrorKind::kUnsupported, path_, "a pickle is larger than the limit of {} bytes", limit_);
     }
-    Fail(ErrorKind::kTruncated, path_, "truncated: a pickle ends early, after {} bytes",
-         bytes_.size());
+    Fail(ErrorKind::kTruncated, path_, "truncated: a pickle ends early, after {}",
+         Counted(std::ssize(bytes_), "byte"));
   }
 
   std::string_view Take(uint64_t count) {
