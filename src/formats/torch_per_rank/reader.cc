@@ -8,6 +8,7 @@
 #include "base/text.h"
 #include "catalog/coverage.h"
 #include "formats/torch/reader.h"
+#include "formats/torch/subclasses.h"
 #include "io/store.h"
 
 namespace tensorhaul::formats::torch_per_rank {
@@ -115,6 +116,7 @@ Catalog Merge(std::span<const io::SourcePtr> files, const std::string& path) {
         "the ranks saved different keys or values; all tensors are there, but of the other values "
         "only rank 0's");
   }
+  torch::NoteQuantization(tree, catalog);
   catalog.tree = std::make_shared<Value>(std::move(tree));
   return catalog;
 }

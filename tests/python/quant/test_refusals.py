@@ -248,3 +248,11 @@ def test_a_weight_format_that_is_a_string(tmp_path: Path) -> None:
     for file in path, copy:
         with pytest.raises(tensorhaul.UnsupportedError, match="tiled layout 'col_ampere'"):
             tensorhaul.load(file)
+
+
+def test_a_scale_that_is_a_number_is_seen_in_the_files_of_ranks(tmp_path):
+    for rank in range(2):
+        state = {"m.weight": ones(FP8), "m.weight_scale": 0.5}
+        torch.save(state, tmp_path / f"model_world_size_2_rank_{rank}.pt")
+    with pytest.raises(tensorhaul.UnsupportedError, match=r"m\.weight.*outside the tensors"):
+        tensorhaul.open(tmp_path)["m.weight"].read()
