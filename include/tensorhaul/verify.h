@@ -32,8 +32,8 @@ struct TENSORHAUL_API VerifyResult {
 };
 
 // Reads all of a checkpoint. Damage is a result; only a failure to look, such as a wrong path or
-// a refused read, throws. Infinities, a model that does not fit its config, and weight files of the
-// folder that were not checked are warnings, or with `strict` problems.
+// a refused read, throws. Infinities, a model that does not fit its config, and checkpoint files of
+// the folder that were not checked are warnings, or with `strict` problems.
 TENSORHAUL_API VerifyResult Verify(const std::filesystem::path& path,
                                    const SourceOptions& source = {}, const JobOptions& job = {},
                                    bool strict = false);

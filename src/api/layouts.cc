@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <atomic>
+#include <unordered_set>
 
 #include "api/naming_path.h"
 #include "base/fail.h"
@@ -40,6 +41,15 @@ void WarnUnlessZero(const std::vector<LogicalTensor>& tensors, const OpenedCheck
 }
 
 }  // namespace
+
+void CheckNamesDiffer(const model::LaidOut& result, const std::string& path) {
+  std::unordered_set<std::string_view> made;
+  for (const views::LogicalTensor& tensor : result.made) made.insert(tensor.name);
+  for (const views::LogicalTensor& tensor : result.unused) {
+    if (made.contains(tensor.name))
+      Fail(ErrorKind::kAmbiguous, path, "two tensors would be named {}", Quoted(tensor.name));
+  }
+}
 
 std::vector<std::string> NamesOf(std::span<const LogicalTensor> tensors) {
   std::vector<std::string> names;

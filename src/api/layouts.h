@@ -32,6 +32,9 @@ model::LaidOut LayOutModel(const model::LayoutTable& table, const OpenedCheckpoi
                            const Json& config, std::vector<views::LogicalTensor> tensors,
                            std::vector<std::string>& warnings);
 
+// Throws if a tensor that the layout left alone has the name of one that it made.
+void CheckNamesDiffer(const model::LaidOut& result, const std::string& path);
+
 std::vector<std::string> NamesOf(std::span<const views::LogicalTensor> tensors);
 
 }  // namespace tensorhaul::api

@@ -36,16 +36,13 @@ void LayoutStep::Apply(std::vector<views::LogicalTensor>& tensors,
   if (!table_) return;
   model::LaidOut result =
       LayOutModel(*table_, source_, source_.catalog.config, std::move(tensors), warnings);
+  CheckNamesDiffer(result, source_.catalog.path);
   tensors = std::move(result.made);
   const std::vector<std::string> made = NamesOf(tensors);
   const std::unordered_set<std::string_view> taken(made.begin(), made.end());
   for (auto* rest : {&result.dropped, &result.dropped_if_zero, &result.unused}) {
     for (views::LogicalTensor& tensor : *rest) {
-      if (taken.contains(tensor.name)) {
-        if (rest != &result.unused) continue;
-        Fail(ErrorKind::kAmbiguous, source_.catalog.path, "two tensors would be named {}",
-             Quoted(tensor.name));
-      }
+      if (taken.contains(tensor.name)) continue;
       (rest == &result.unused ? unused_ : dropped_).insert(tensor.name);
       tensors.push_back(std::move(tensor));
     }

@@ -8,6 +8,7 @@
 
 #include "api/examining/diff_sides.h"
 #include "api/examining/saved_values.h"
+#include "api/examining/tallies.h"
 #include "api/opened_checkpoint.h"
 #include "api/ties.h"
 #include "base/dtypes.h"
@@ -56,9 +57,7 @@ DType ReadAs(const LogicalTensor& tensor, const LogicalTensor& other) {
 std::string WhyNotComparable(const LogicalTensor& a, const LogicalTensor& b) {
   if (a.declared_shape() != b.declared_shape()) return "the shapes differ";
   for (const LogicalTensor* tensor : {&a, &b}) {
-    for (const StoredPtr& stored : tensor->stored) {
-      if (!stored->unreadable.empty()) return stored->unreadable;
-    }
+    if (std::string why = api::WhyUnreadable(*tensor); !why.empty()) return why;
   }
   return kernels::AreComparable(a.dtype, b.dtype) ? "" : "the dtypes have no values in common";
 }

@@ -88,16 +88,9 @@ bool LayOutSide(ComparedSide& side, const ComparedSide& other, bool may_recognis
   if (!table) return false;
   model::LaidOut result =
       LayOutModel(*table, side.source, config, std::move(side.tensors), warnings);
+  CheckNamesDiffer(result, catalog.path);
   side.tensors = std::move(result.made);
-  const std::vector<std::string> made = NamesOf(side.tensors);
-  const std::unordered_set<std::string_view> taken(made.begin(), made.end());
-  for (LogicalTensor& tensor : result.unused) {
-    if (taken.contains(tensor.name)) {
-      Fail(ErrorKind::kAmbiguous, catalog.path, "two tensors would be named {}",
-           Quoted(tensor.name));
-    }
-    side.tensors.push_back(std::move(tensor));
-  }
+  std::ranges::move(result.unused, std::back_inserter(side.tensors));
   return true;
 }
 

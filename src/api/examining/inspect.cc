@@ -30,13 +30,6 @@ void Count(const TensorInfo& info, Subtotal& subtotal) {
   subtotal.stored_bytes += info.stored_bytes;
 }
 
-std::string WhyUnreadable(const LogicalTensor& tensor) {
-  for (const StoredPtr& stored : tensor.stored) {
-    if (!stored->unreadable.empty()) return stored->unreadable;
-  }
-  return {};
-}
-
 // Counts what is stored too, since activations' scales belong to no tensor.
 void CountFiles(std::span<const StoredPtr> tensors, InspectResult& result) {
   std::set<std::string_view> files;
@@ -114,7 +107,7 @@ TensorStats StatsOf(const kernels::Tally& tally) {
 }
 
 bool HasStats(const LogicalTensor& tensor) {
-  return WhyUnreadable(tensor).empty() && tensor.dtype < DType::kF4x2;
+  return api::WhyUnreadable(tensor).empty() && tensor.dtype < DType::kF4x2;
 }
 
 // Megatron stores the same tensor of all layers as one. This lists each layer, under the name that
@@ -189,7 +182,7 @@ InspectResult Examine(const std::filesystem::path& path, const InspectOptions& o
 
   std::vector<StoredPtr> chosen;
   for (const LogicalTensor& tensor : tensors) {
-    result.tensors.push_back({api::Describe(tensor), WhyUnreadable(tensor)});
+    result.tensors.push_back({api::Describe(tensor), api::WhyUnreadable(tensor)});
     const TensorInfo& info = result.tensors.back().info;
     const int64_t elements = ElementCount(info.shape);
     result.parameters += elements;

@@ -30,6 +30,13 @@ std::optional<LogicalTensor> Collapsed(const LogicalTensor& tensor) {
 
 }  // namespace
 
+std::string WhyUnreadable(const LogicalTensor& tensor) {
+  for (const StoredPtr& stored : tensor.stored) {
+    if (!stored->unreadable.empty()) return stored->unreadable;
+  }
+  return {};
+}
+
 bool IsExpanded(const LogicalTensor& tensor) { return Collapsed(tensor).has_value(); }
 
 std::vector<kernels::Tally> TallyTensors(std::span<const LogicalTensor* const> tensors,

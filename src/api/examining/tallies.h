@@ -1,6 +1,7 @@
 #pragma once
 
 #include <span>
+#include <string>
 #include <vector>
 
 #include "exec/integrity_check.h"
@@ -8,6 +9,9 @@
 #include "views/logical.h"
 
 namespace tensorhaul::api {
+
+// Empty if it can be read.
+std::string WhyUnreadable(const views::LogicalTensor& tensor);
 
 // Whether it repeats its stored elements along a dimension. Its chunks must have been located.
 bool IsExpanded(const views::LogicalTensor& tensor);
