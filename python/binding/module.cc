@@ -44,16 +44,9 @@ void TranslateError(const std::exception_ptr& thrown, void* /*payload*/) {
   }
 }
 
-// The warning points at the first caller outside the package.
 void Warn(const std::string& message) {
   const nb::gil_scoped_acquire gil;
-  int level = 1;
-  for (nb::object frame = nb::module_::import_("sys").attr("_getframe")(); !frame.is_none();
-       frame = frame.attr("f_back"), ++level) {
-    const nb::str module(frame.attr("f_globals").attr("get")("__name__"));
-    if (!std::string_view(module.c_str()).starts_with("tensorhaul.")) break;
-  }
-  if (PyErr_WarnEx(PyExc_UserWarning, message.c_str(), level) != 0) throw nb::python_error();
+  nb::module_::import_("tensorhaul._errors").attr("warn")(nb::make_tuple(message));
 }
 
 }  // namespace

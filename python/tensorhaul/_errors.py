@@ -1,7 +1,8 @@
-"""The exceptions. Each is an `Error` and also the built-in that callers would catch."""
+"""Exceptions and warnings. Each exception is also the built-in that callers would catch."""
 
+import inspect
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class Error(RuntimeError):
@@ -56,7 +57,24 @@ class WrongTypeError(InvalidArgumentError, TypeError):
     """An argument is the wrong kind of object."""
 
 
-def warn(messages: Iterable[str], stacklevel: int = 2) -> None:
-    """Raises each as a warning; `stacklevel` counts from the caller."""
+def listed(names: Sequence[str], most: int = 8) -> str:
+    """The first few names, for a message."""
+    more = f" and {len(names) - most} more" if len(names) > most else ""
+    return ", ".join(map(repr, names[:most])) + more
+
+
+def _level_of_user() -> int:
+    """The `stacklevel`, as the caller counts it, of the first frame outside the package."""
+    frame, level = inspect.currentframe(), 0
+    while frame is not None:
+        # A context manager of ours is run by contextlib.
+        if str(frame.f_globals.get("__name__")).split(".")[0] not in ("tensorhaul", "contextlib"):
+            break
+        frame, level = frame.f_back, level + 1
+    return level
+
+
+def warn(messages: Iterable[str]) -> None:
+    """Raises each as a warning that points at the user's call."""
     for message in messages:
-        warnings.warn(message, stacklevel=stacklevel + 1)
+        warnings.warn(message, stacklevel=_level_of_user())

@@ -18,10 +18,16 @@ from ._api.arguments import Path, is_url, joined
 from ._api.load import load
 from ._api.save import save
 from ._arrays import frameworks
-from ._errors import InvalidArgumentError, NoSuchTensorError, NotFoundError, WrongTypeError, warn
+from ._errors import (
+    InvalidArgumentError,
+    NoSuchTensorError,
+    NotFoundError,
+    WrongTypeError,
+    listed,
+    warn,
+)
 from ._extras.activations import ActivationReader, ActivationWriter, block_path
 from ._extras.calls import CallReader, CallWriter, record_calls
-from ._model.matching import listed
 
 if TYPE_CHECKING:
     import torch
@@ -148,17 +154,16 @@ def record_inputs(
                 recorder.writer.close()
         shared.save(data_dir)
     unused = [recorder for recorder in recorders if not recorder.called]
-    warn([f"{it.writer.path}: not written, as {it.name!r} was never called" for it in unused], 3)
+    warn(f"{it.writer.path}: not written, as {it.name!r} was never called" for it in unused)
     droppers: dict[str, list[str]] = {}
     for recorder in recorders:
         for argument in recorder.dropped:
             droppers.setdefault(argument, []).append(recorder.name)
-    for argument, names in droppers.items():
-        message = (
-            f"{os.fspath(data_dir)}: the argument {argument!r} of {listed(names, 3)} holds a "
-            "tensor but was not saved, so a replay will differ; record_calls keeps every argument"
-        )
-        warn([message], 3)
+    warn(
+        f"{os.fspath(data_dir)}: the argument {argument!r} of {listed(names, 3)} holds a "
+        "tensor but was not saved, so a replay will differ; record_calls keeps every argument"
+        for argument, names in droppers.items()
+    )
 
 
 def _find_module(model: torch.nn.Module, name: str) -> torch.nn.Module:

@@ -227,7 +227,7 @@ def open_core(
     merge_lora: Path | None = None,
     select: str | None = None,
 ) -> _core.Checkpoint:
-    """For the public functions: warnings point at their caller."""
+    """Also raises the checkpoint's warnings."""
     if not isinstance(select, str | None):
         raise WrongTypeError(f"select is one dotted path, not {select!r}")
     core = open_quietly(path, source, dequantize, threads, None if select else merge_lora)
@@ -238,7 +238,7 @@ def open_core(
         if not dequantize:
             raise InvalidArgumentError("merging an adapter dequantizes, so dequantize must be true")
         core = _core.with_adapter(core, checked_path(merge_lora, "merge_lora"), threads)
-    warn(core.warnings, stacklevel=3)
+    warn(core.warnings)
     return core
 
 

@@ -11,9 +11,9 @@ from .._arrays.state_walk import Tree
 from .._arrays.targets import TensorToFill, describe
 from .._arrays.transfer import fill_together, mark_changed
 from .._dist.communicator import Ranks, meshes_of
-from .._errors import InvalidArgumentError, warn
+from .._errors import InvalidArgumentError, listed, warn
 from .._model import pretrained
-from .._model.matching import Report, Source, Wish, listed, match
+from .._model.matching import Report, Source, Wish, match
 from .._model.ties import DeclaredTies
 from .arguments import BlockSize, Path, checked_path, layout_option, pattern_list, source_options
 from .checkpoint import LazyTensor, core_of, open_quietly

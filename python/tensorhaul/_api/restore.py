@@ -10,8 +10,8 @@ from .._arrays.state_walk import Tree
 from .._arrays.targets import describe
 from .._arrays.transfer import Read, fill_together, mark_changed
 from .._dist.communicator import Ranks
-from .._errors import NoSuchTensorError, warn
-from .._model.matching import Source, Wish, listed, match
+from .._errors import NoSuchTensorError, listed, warn
+from .._model.matching import Source, Wish, match
 from .._run.in_flight import process
 from .._run.restore_plan import RestorePlan
 from .._run.saved import Saved

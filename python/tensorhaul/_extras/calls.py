@@ -20,9 +20,9 @@ from .._errors import (
     OutOfRangeError,
     UnsupportedError,
     WrongTypeError,
+    listed,
     warn,
 )
-from .._model.matching import listed
 from .._pickled.values import build_plain, describe_plain
 from . import call_arguments
 from .activations import row_numbers, tensor_of
@@ -150,9 +150,7 @@ def record_calls(
             )
     if idle:
         names = listed(list(idle))
-        warn(
-            [f"{os.fspath(folder)}: these now have no calls, as they were never called: {names}"], 3
-        )
+        warn([f"{os.fspath(folder)}: these now have no calls, as they were never called: {names}"])
 
 
 class CallReader(Sequence[Call]):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from .. import _core
 from .._api.indexing import Ranges
 from .._arrays.targets import Parameter
+from .._errors import listed
 from . import pretrained
 
 
@@ -43,11 +44,6 @@ class Source(NamedTuple):
     models: pretrained.Models = ()
     # The empty one is recognised.
     layout: str = "none"
-
-
-def listed(names: Sequence[str], most: int = 8) -> str:
-    more = f" and {len(names) - most} more" if len(names) > most else ""
-    return ", ".join(map(repr, names[:most])) + more
 
 
 def _unfilled_state(wish: Wish, saved: Mapping[str, Any], unexpected: Sequence[str]) -> list[str]:

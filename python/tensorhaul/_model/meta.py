@@ -11,10 +11,9 @@ from .. import _core
 from .._arrays.frameworks import is_dtensor, is_torch
 from .._arrays.state_walk import Tree
 from .._arrays.targets import identity, local_ranges
-from .._errors import InvalidArgumentError, UnsupportedError
+from .._errors import InvalidArgumentError, UnsupportedError, listed
 from . import pretrained
 from .initial_values import Slot, initial_values
-from .matching import listed
 
 
 def checked_device(device: Any) -> torch.device:

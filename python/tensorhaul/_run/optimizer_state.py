@@ -7,8 +7,7 @@ from typing import Any
 
 from .. import _core
 from .._arrays import frameworks
-from .._errors import InvalidArgumentError
-from .._model.matching import listed
+from .._errors import InvalidArgumentError, listed
 from .._pickled.opaque import Opaque
 from .saved import MOMENTS, Saved, SavedTensor
 from .survey import parameters_of

@@ -12,8 +12,7 @@ from .._api.checkpoint import LazyTensor
 from .._arrays import frameworks
 from .._arrays.held import Copies, replica_set
 from .._arrays.targets import local_identity
-from .._errors import InvalidArgumentError, UnsupportedError
-from .._model.matching import listed
+from .._errors import InvalidArgumentError, UnsupportedError, listed
 from .._model.wrappers import is_ddp
 from .records import SCALARS, fields_of, holds, is_part_of_run, is_record
 from .stateful import PerRank, is_optimizer, is_stateful, per_rank_key

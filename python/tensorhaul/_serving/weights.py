@@ -13,9 +13,8 @@ from .. import _core
 from .._api.arguments import checked_path, is_url, layout_option, pattern_list, source_options
 from .._arrays.deferred import DeferredTensor, PartReader
 from .._arrays.read_ahead import ReadAhead
-from .._errors import InvalidArgumentError, WrongTypeError
+from .._errors import InvalidArgumentError, WrongTypeError, listed
 from .._model.export import as_stored
-from .._model.matching import listed
 
 
 @dataclasses.dataclass(frozen=True)

@@ -9,8 +9,7 @@ import torch
 
 from .._api.arguments import Path
 from .._arrays import deferred, frameworks
-from .._errors import Error, InvalidArgumentError
-from .._model.matching import listed
+from .._errors import Error, InvalidArgumentError, listed
 from ._reading import as_safetensor_errors, read_bytes, safe_open
 from ._writing import write_bytes, write_file
 
