@@ -219,6 +219,15 @@ def open_quietly(
     return _core.Checkpoint.open(checked_path(path), source, bool(dequantize), threads, adapter)
 
 
+def with_adapter(
+    core: _core.Checkpoint, merge_lora: Path, dequantize: bool, threads: int | None
+) -> _core.Checkpoint:
+    """For a checkpoint that is open already. The result's warnings include the earlier ones."""
+    if not dequantize:
+        raise InvalidArgumentError("merging an adapter dequantizes, so dequantize cannot be false")
+    return _core.with_adapter(core, checked_path(merge_lora, "merge_lora"), threads)
+
+
 def open_core(
     path: Path,
     source: _core.SourceOptions,
@@ -235,9 +244,7 @@ def open_core(
         core = _core.selected(core, select)
     # An adapter has the names of the model, and not those of the run around it.
     if select and merge_lora is not None:
-        if not dequantize:
-            raise InvalidArgumentError("merging an adapter dequantizes, so dequantize must be true")
-        core = _core.with_adapter(core, checked_path(merge_lora, "merge_lora"), threads)
+        core = with_adapter(core, merge_lora, dequantize, threads)
     warn(core.warnings)
     return core
 

@@ -15,8 +15,8 @@ from .._errors import InvalidArgumentError, listed, warn
 from .._model import pretrained
 from .._model.matching import Report, Source, Wish, match
 from .._model.ties import DeclaredTies
-from .arguments import BlockSize, Path, checked_path, layout_option, pattern_list, source_options
-from .checkpoint import LazyTensor, core_of, open_quietly
+from .arguments import BlockSize, Path, layout_option, pattern_list, source_options
+from .checkpoint import LazyTensor, core_of, open_quietly, with_adapter
 
 
 class LoadResult(NamedTuple):
@@ -141,8 +141,7 @@ def load_into(
         if merge_lora is not None:
             known = len(checkpoint.warnings)
             base = _core.subtree(checkpoint, subtree) if subtree else checkpoint
-            adapter = checked_path(merge_lora, "merge_lora")
-            checkpoint, subtree = _core.with_adapter(base, adapter, threads), ""
+            checkpoint, subtree = with_adapter(base, merge_lora, dequantize, threads), ""
             warnings.extend(checkpoint.warnings[known:])
         rules = pattern_list(rename)
         return Source(checkpoint, subtree, rules, destination.models, layout_option(layout))
