@@ -1,1 +1,1 @@
-"""Packed buffers and activation files."""
+"""Packed buffers, activation files and recorded calls."""

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import operator
 import os
-import threading
 from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -12,6 +11,7 @@ from .. import _core
 from .._api.arguments import Path, anchored, is_url, joined
 from .._arrays import frameworks
 from .._errors import CorruptError, OutOfRangeError, UnsupportedError, WrongTypeError
+from .appending import AppendingWriter
 
 if TYPE_CHECKING:
     import torch
@@ -21,7 +21,7 @@ def block_path(data_dir: Path, quant_target: str, layer_idx: int) -> str:
     return joined(data_dir, f"block_{layer_idx}_{quant_target}_in.pkl")
 
 
-class ActivationWriter:
+class ActivationWriter(AppendingWriter):
     """Appends batches to the file that `save_ptq_inps` would write, as they are produced.
 
     The file appears, or replaces the old one, only on `close`. A `with` block closes the writer,
@@ -31,10 +31,9 @@ class ActivationWriter:
     def __init__(
         self, data_dir: Path, quant_target: str, layer_idx: int, *, threads: int | None = None
     ) -> None:
+        super().__init__()
         self.path = block_path(data_dir, quant_target, layer_idx)
-        self._writer = _core.ActivationWriter(self.path, threads)
-        self._lock = threading.Lock()
-        self._finished = False
+        self._writer: _core.ActivationWriter = _core.ActivationWriter(self.path, threads)
 
     @property
     def rows(self) -> int:
@@ -46,28 +45,6 @@ class ActivationWriter:
         memory, dtype = frameworks.of(batch, "batch").readable(batch, "batch")
         with self._lock:
             self._writer.append(memory, dtype)
-
-    def close(self) -> None:
-        """Syncs the file and publishes it. It is an error if there was no batch."""
-        with self._lock:
-            if not self._finished:
-                self._writer.commit()
-                self._finished = True
-
-    def discard(self) -> None:
-        """Drops the batches, unless the writer is closed. An older file stays as it was."""
-        with self._lock:
-            self._writer.discard()
-            self._finished = True
-
-    def __enter__(self) -> ActivationWriter:
-        return self
-
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        if error_type is None:
-            self.close()
-        else:
-            self.discard()
 
 
 class ActivationReader:

@@ -6,7 +6,6 @@ import contextlib
 import copy
 import operator
 import os
-import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TYPE_CHECKING, Any, TypeAlias, overload
@@ -26,6 +25,7 @@ from .._errors import (
 from .._pickled.values import build_plain, describe_plain
 from . import call_arguments
 from .activations import row_numbers, tensor_of
+from .appending import AppendingWriter
 
 if TYPE_CHECKING:
     import torch
@@ -39,7 +39,7 @@ def _checked_name(module_name: Any) -> str:
     return module_name
 
 
-class CallWriter:
+class CallWriter(AppendingWriter):
     """Writes calls as they are appended. Any number of threads may append.
 
     They appear only on `close`, and replace the earlier calls of the same modules. A `with` block
@@ -47,10 +47,9 @@ class CallWriter:
     """
 
     def __init__(self, folder: Path) -> None:
+        super().__init__()
         self._folder = anchored(checked_path(folder, "folder"))
-        self._writer = _core.CallWriter(self._folder)
-        self._lock = threading.Lock()
-        self._finished = False
+        self._writer: _core.CallWriter = _core.CallWriter(self._folder)
 
     def append(
         self, module_name: str, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
@@ -72,28 +71,6 @@ class CallWriter:
         tensors = [arrays.readable(tensor, module_name) for tensor in on_cpu]
         with self._lock:
             self._writer.append(module_name, described, tensors)
-
-    def close(self) -> None:
-        """Syncs the calls and publishes them. It is an error if there was none."""
-        with self._lock:
-            if not self._finished:
-                self._writer.commit()
-                self._finished = True
-
-    def discard(self) -> None:
-        """Drops the calls, unless the writer is closed. The folder stays as it was."""
-        with self._lock:
-            self._writer.discard()
-            self._finished = True
-
-    def __enter__(self) -> CallWriter:
-        return self
-
-    def __exit__(self, error_type: type[BaseException] | None, *_: object) -> None:
-        if error_type is None:
-            self.close()
-        else:
-            self.discard()
 
 
 def _modules_named(model: torch.nn.Module, patterns: list[str]) -> dict[str, torch.nn.Module]:
