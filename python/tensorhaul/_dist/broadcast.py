@@ -19,7 +19,7 @@ _RankRequest: TypeAlias = tuple[Wish, list[Ranges | None]]
 
 
 class _RankSchedule(NamedTuple):
-    """What the coordinator tells a rank. All ranks have the same number of rounds."""
+    """What the rank that reads tells each rank. All ranks have the same number of rounds."""
 
     rounds: list[list[Step]]
     report: Report
@@ -27,8 +27,8 @@ class _RankSchedule(NamedTuple):
 
 def _plan(
     source: Source, wishes: Mapping[int, _RankRequest], threads: int | None
-) -> tuple[_core.BatchReader, dict[int, _RankSchedule]]:
-    """The first of the wishes is that of the rank that reads."""
+) -> tuple[_core.BatchReader, list[_RankSchedule]]:
+    """The first of the wishes is that of the rank that reads. The schedules are in their order."""
     matched: dict[Wish, tuple[dict[int, _core.View], Report]] = {}
     requests = []
     owners = []
@@ -49,7 +49,7 @@ def _plan(
     size = device_copy.BATCH_BYTES
     reader = _core.BatchReader(requests, size, size // 16, threads)
     rounds = device_copy.schedule(reader, owners, list(wishes), transfer.ROUND_BYTES)
-    return reader, {rank: _RankSchedule(rounds[rank], report) for rank, report in reports.items()}
+    return reader, [_RankSchedule(rounds[rank], report) for rank, report in reports.items()]
 
 
 def broadcast_into(
@@ -70,32 +70,24 @@ def broadcast_into(
                 "the DTensors lie on several meshes; pass group= to broadcast"
             )
     ranks.agree()
-    coordinator, *others = ranks.sets[0] if ranks.sets else [ranks.rank]
     request = wish, [target.read.ranges for target in targets]
-    reader = None
-    order: _RankSchedule | None
-    if ranks.rank == coordinator:
-        wishes = {coordinator: request} | {rank: ranks.receive_object(rank) for rank in others}
-        orders: dict[int, _RankSchedule] = {}
-        if ranks.error is None and None not in wishes.values():
-            with ranks.attempt():
-                reader, orders = _plan(open_source(), wishes, threads)
-        for rank in others:
-            ranks.send_object(orders.get(rank), rank)
-        order = orders.get(coordinator)
-    else:
-        ranks.send_object(request if ranks.error is None else None, coordinator)
-        order = ranks.receive_object(coordinator)
+    requests = list(ranks.gather(request if ranks.error is None else None))
+    wishes = {rank: one for rank, one in zip(ranks.members, requests, strict=False) if one}
+    reader, orders = None, None
+    if len(wishes) == ranks.size:
+        with ranks.attempt():
+            reader, orders = _plan(open_source(), wishes, threads)
+    order = ranks.scatter(orders)
     if order is not None:
         with ranks.attempt():
             ready = targets if prepare is None else prepare(order.report)
             destinations = [target.read.destination for target in ready]
             all_steps = [step for steps in order.rounds for step in steps]
-            mover = device_copy.BatchPump(destinations, all_steps, ranks, reader, threads)
+            pump = device_copy.BatchPump(destinations, all_steps, ranks, reader, threads)
     ranks.agree()
     assert order is not None
     for steps in order.rounds:
-        mover.run(steps)
+        pump.run(steps)
         if steps is order.rounds[-1] and reader is not None and ranks.error is None:
             with ranks.attempt():
                 reader.finish(threads)
