@@ -22,7 +22,7 @@ from .unpacking import Piece, bytes_of, region_of, unpack, values_at
 BATCH_BYTES = 16 << 20
 RING_BATCHES = 8
 # The batches that are on their way at once, so that one is copied while the last is unpacked.
-LANES = 2
+_LANES = 2
 
 
 class Step(NamedTuple):
@@ -141,10 +141,10 @@ class BatchPump:
         size = max((step.size for step in steps), default=0)
         gpus = {one for one in devices if one.type == "cuda" and devices_unpack()}
         self._unpacking = {torch.device("cpu"), *gpus}
-        self._lanes = [_Lane(number, gpus, size) for number in range(LANES)]
+        self._lanes = [_Lane(number, gpus, size) for number in range(_LANES)]
         # Another rank takes batches from host memory more slowly than one thread reads them.
         is_slow = ranks.sets and self._wire.type == "cpu"
-        self._depth = LANES if reader is None else LANES + 1 if is_slow else RING_BATCHES
+        self._depth = _LANES if reader is None else _LANES + 1 if is_slow else RING_BATCHES
         pin = any(device_stream(device) is not None for device in devices)
         self._ring = [
             pinned(size) if pin else torch.empty(size, dtype=torch.uint8, device="cpu")
@@ -166,9 +166,9 @@ class BatchPump:
                     (s.batch, data.numpy()) for s, (data, _) in zip(steps, places, strict=True)
                 ]
                 with self._ranks.attempt():
-                    self._reader.start(buffers, self._depth - LANES, self._threads)
+                    self._reader.start(buffers, self._depth - _LANES, self._threads)
             for number, step in enumerate(steps):
-                lane = self._lanes[number % LANES]
+                lane = self._lanes[number % _LANES]
                 with lane.on(self._wire):
                     lane.settle(self._ranks)
                     self._move(step, *places[number], lane)
@@ -188,7 +188,7 @@ class BatchPump:
                 return bytes_of(region), True
         if device.type == "cpu":
             return self._ring[number % self._depth][: step.size], False
-        return self._lanes[number % LANES].buffer(device, step.size), False
+        return self._lanes[number % _LANES].buffer(device, step.size), False
 
     def _move(self, step: Step, data: torch.Tensor, is_in_place: bool, lane: _Lane) -> None:
         ranks = self._ranks

@@ -198,6 +198,17 @@ def is_dtensor(value: object) -> bool:
     return _is_dtensor_class(kind)
 
 
+def local_part(tensor: Any) -> Any:
+    """What this rank holds of a DTensor; any other tensor itself."""
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
+def extent_of(tensor: torch.Tensor) -> int:
+    """The elements of memory from a tensor's first to its last. It must not be empty."""
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in steps)
+
+
 def is_module(value: object) -> bool:
     return is_instance(value, "torch.nn", "Module")
 

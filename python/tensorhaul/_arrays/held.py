@@ -53,9 +53,7 @@ def wait_for(device: Any) -> None:
 def _fetcher(tensor: Any) -> Callable[[int, memoryview], None]:
     import torch
 
-    steps = zip(tensor.shape, tensor.stride(), strict=True)
-    extent = 1 + sum((size - 1) * stride for size, stride in steps)
-    memory = tensor.detach().as_strided([extent], [1]).view(torch.uint8)
+    memory = tensor.detach().as_strided([frameworks.extent_of(tensor)], [1]).view(torch.uint8)
 
     def fetch(offset: int, out: memoryview) -> None:
         torch.frombuffer(out, dtype=torch.uint8).copy_(memory[offset : offset + len(out)])

@@ -17,9 +17,9 @@ from .. import _core
 from .deferred import PartRead, PartReader
 from .strided_parts import Part
 
-MOST_BYTES = 256 << 20
+_MOST_BYTES = 256 << 20
 # It holds at most this share of what has been used, which bounds the waste of early guesses.
-SHARE_OF_USED = 1 / 8
+_SHARE_OF_USED = 1 / 8
 
 
 class _Use(NamedTuple):
@@ -73,7 +73,7 @@ class ReadAhead(PartReader):
         self._held = {
             use: out for use, out in self._held.items() if positions[use.name] >= self._next
         }
-        room = min(MOST_BYTES, self._used_bytes * SHARE_OF_USED)
+        room = min(_MOST_BYTES, self._used_bytes * _SHARE_OF_USED)
         room -= sum(out.nbytes for out in self._held.values())
         held_names = {use.name for use in self._held}
         guesses = {}

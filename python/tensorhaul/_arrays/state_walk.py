@@ -11,9 +11,8 @@ from .frameworks import Array
 
 
 def _storage(tensor: Any) -> Hashable:
-    local = tensor._local_tensor if frameworks.is_dtensor(tensor) else tensor
     try:
-        return int(local.untyped_storage()._cdata)
+        return int(frameworks.local_part(tensor).untyped_storage()._cdata)
     except RuntimeError:
         # Sparse tensors, and those of some devices, show none.
         return id(tensor)

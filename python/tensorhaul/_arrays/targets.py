@@ -54,7 +54,7 @@ def identity(array: Array) -> Hashable:
 
 def local_identity(tensor: Any) -> Hashable:
     """The same for a parameter and for its entry in a state dict."""
-    local = tensor._local_tensor if frameworks.is_dtensor(tensor) else tensor
+    local = frameworks.local_part(tensor)
     return identity(local) if frameworks.is_plain_dense(local) else id(tensor)
 
 

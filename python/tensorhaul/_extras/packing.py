@@ -48,7 +48,7 @@ class Form(enum.IntEnum):
     JAGGED = 6  # plain values on the CPU, offsets, the ragged dimension
 
 
-Adapted = tuple[Any, ...]
+_Adapted = tuple[Any, ...]
 # A dtype, its name, and the integer dtype that carries it, if any.
 DTypeRow = tuple[Any, str, Any]
 
@@ -101,7 +101,7 @@ Anchor = anchors.Anchor
 Offsets = jagged.Offsets
 
 
-def adapt(value: Any) -> Adapted:
+def adapt(value: Any) -> _Adapted:
     """How to encode a value, by the rules of msgspec and TransferQueue."""
     if is_torch(value):
         return _adapt_tensor(value)
@@ -129,7 +129,7 @@ def adapt(value: Any) -> Adapted:
     return _pickled(value)
 
 
-def _pickled_flat(value: object) -> Adapted:
+def _pickled_flat(value: object) -> _Adapted:
     """Writes a repeated prompt out each time, since the parser limits how far a pickle expands."""
     file = io.BytesIO()
     pickler = pickle.Pickler(file, protocol=5)
@@ -141,7 +141,7 @@ def _pickled_flat(value: object) -> Adapted:
     return Form.PICKLE, file.getvalue(), False
 
 
-def _pickled(value: object) -> Adapted:
+def _pickled(value: object) -> _Adapted:
     return Form.PICKLE, dumps(value), False
 
 
@@ -179,7 +179,7 @@ def _resolved(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().cpu().resolve_conj().resolve_neg()
 
 
-def _adapt_nested(tensor: Any) -> Adapted:
+def _adapt_nested(tensor: Any) -> _Adapted:
     import torch
 
     if tensor.layout is torch.strided:
@@ -193,7 +193,7 @@ def _adapt_nested(tensor: Any) -> Adapted:
     return Form.JAGGED, _resolved(tensor._values), tensor.offsets().tolist(), dim
 
 
-def _adapt_tensor(tensor: torch.Tensor) -> Adapted:
+def _adapt_tensor(tensor: torch.Tensor) -> _Adapted:
     import torch
 
     if tensor.is_meta:
@@ -211,7 +211,7 @@ def _adapt_tensor(tensor: torch.Tensor) -> Adapted:
     return Form.ARRAY, integers.cpu().contiguous(), name, tuple(tensor.shape), True
 
 
-def _adapt_array(array: np.ndarray[Any, Any]) -> Adapted:
+def _adapt_array(array: np.ndarray[Any, Any]) -> _Adapted:
     if tensordicts.is_plain_object_array(array):
         return _pickled_flat(array)
     dtype = array.dtype

@@ -14,10 +14,10 @@ import numpy as np
 from .._arrays.frameworks import is_torch
 from .._errors import CorruptError
 from .._pickled.opaque import Opaque
+from .._pickled.values import SCALARS
 
-MARK = "__tq_tensordict__"
+_MARK = "__tq_tensordict__"
 _DEEPEST = 30
-_ATOMS = type(None), bool, int, float, str, bytes
 
 
 class Rows:
@@ -45,7 +45,7 @@ def _hold_no_objects(values: Any, depth: int = 0) -> bool:
     """Other objects may rely on their identities, which only a pickle with a memo keeps."""
     for value in values:
         kind = type(value)
-        if kind in _ATOMS or isinstance(value, np.generic):
+        if kind in SCALARS or isinstance(value, np.generic):
             continue
         if kind is np.ndarray:
             items = value.flat if value.dtype.hasobject else ()
@@ -112,7 +112,7 @@ def wire_form(value: Any, tensordict: Any) -> Any:
     else:
         entries = dict(value.items())
     data = {key: _wire_entry(entry, value.batch_size, tensordict) for key, entry in entries.items()}
-    return {MARK: True, "batch_size": list(value.batch_size), "data": data}
+    return {_MARK: True, "batch_size": list(value.batch_size), "data": data}
 
 
 def _installed() -> Any:
@@ -125,7 +125,7 @@ def _installed() -> Any:
 
 def make_tensordict(marked: dict[Any, Any]) -> Any:
     """A TensorDict, if the map is one and the package is installed; else the map."""
-    is_one = marked.keys() == {MARK, "batch_size", "data"} and marked[MARK] is True
+    is_one = marked.keys() == {_MARK, "batch_size", "data"} and marked[_MARK] is True
     if not is_one or (tensordict := _installed()) is None:
         return marked
     try:
@@ -149,7 +149,7 @@ def _plain(saved: Any) -> Any:
     """Raises a TypeError for anything but strings, numbers and containers of them."""
     kind = type(saved)
     is_numpy = isinstance(saved, np.generic | np.ndarray)
-    if kind in _ATOMS or is_numpy:
+    if kind in SCALARS or is_numpy:
         return saved
     if kind in (list, tuple):
         return kind(map(_plain, saved))

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from .. import _core
-from .._arrays.frameworks import is_dtensor, is_torch
+from .._arrays.frameworks import is_dtensor, is_torch, local_part
 from .._arrays.state_walk import Tree
 from .._arrays.targets import identity, local_ranges
 from .._errors import InvalidArgumentError, UnsupportedError, listed
@@ -33,7 +33,7 @@ def _is_meta(array: Any) -> bool:
 def _identity(tensor: Any) -> Hashable:
     if not tensor.is_meta:
         return id(tensor)
-    return identity(tensor._local_tensor if is_dtensor(tensor) else tensor), tensor.shape
+    return identity(local_part(tensor)), tensor.shape
 
 
 def _is_recomputed(module: torch.nn.Module, attribute: str) -> bool:

@@ -21,10 +21,12 @@ from .._arrays import frameworks
 from .._errors import CorruptError, UnsupportedError, WrongTypeError
 from .opaque import Opaque, revive
 
-_SCALARS = (type(None), bool, int, float, str, bytes)
+SCALARS = frozenset((type(None), bool, int, float, str, bytes))
 _SEQUENCES: dict[type, str] = {list: "list", tuple: "tuple", set: "set"}
 # No module has a name for these types.
 _SINGLETONS = {type(value): value for value in (None, NotImplemented, ...)}
+# The `integer` of a tensor's node, as the DCP writer reads it.
+_WAS_NDARRAY, _WAS_DTENSOR = 1, 2
 
 
 class Node(NamedTuple):
@@ -128,7 +130,7 @@ class _Describer:
         self._enclosing: list[int] = []
 
     def describe(self, value: Any) -> Any:
-        if type(value) in _SCALARS:
+        if type(value) in SCALARS:
             return value
         if id(value) in self._enclosing:
             return Node(
@@ -199,8 +201,9 @@ class _Describer:
 def _type_number(tensor: Any) -> int:
     """What DCP notes, since a file shows neither an array nor a DTensor that is in one piece."""
     if not frameworks.is_torch(tensor):
-        return 1
-    return 2 if frameworks.is_dtensor(tensor) and tensor._local_tensor.shape == tensor.shape else 0
+        return _WAS_NDARRAY
+    is_whole = frameworks.is_dtensor(tensor) and tensor._local_tensor.shape == tensor.shape
+    return _WAS_DTENSOR if is_whole else 0
 
 
 def _is_torch_leaf(leaf: Any) -> bool:

@@ -14,10 +14,9 @@ from typing import Any
 from .._api.checkpoint import LazyTensor
 from .._arrays import frameworks
 from .._pickled.opaque import Opaque
-from .._pickled.values import globals_in
+from .._pickled.values import SCALARS, globals_in
 from .stateful import PerRank, is_stateful
 
-SCALARS = frozenset((type(None), bool, int, float, str, bytes))
 NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 _CLOSED = (type, types.ModuleType, types.FunctionType, enum.Enum, Opaque, LazyTensor)
 _PICKLING = ("__getstate__", "__setstate__", "__reduce__", "__reduce_ex__", "__getnewargs__")

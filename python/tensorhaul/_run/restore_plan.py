@@ -14,9 +14,9 @@ from .._arrays.state_walk import hand_back_to_module
 from .._arrays.targets import local_identity
 from .._errors import InvalidArgumentError, WrongTypeError
 from .._pickled.opaque import Opaque
+from .._pickled.values import SCALARS
 from .optimizer_state import OptimizerState
 from .records import (
-    SCALARS,
     fields_of,
     holds,
     is_filled_in_place,

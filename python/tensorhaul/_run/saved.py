@@ -16,8 +16,8 @@ from .._arrays.frameworks import Array
 from .._arrays.transfer import Read, fill, framework_dtype
 from .._errors import CorruptError, InvalidArgumentError, UnknownClassError
 from .._pickled.opaque import Opaque
-from .._pickled.values import build_tree, globals_in
-from .records import NAMESPACES, SCALARS
+from .._pickled.values import SCALARS, build_tree, globals_in
+from .records import NAMESPACES
 
 # In torch's optimizers these have their parameter's shape.
 MOMENTS = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "momentum_buffer", "square_avg")

@@ -14,7 +14,8 @@ from .._arrays.held import Copies, replica_set
 from .._arrays.targets import local_identity
 from .._errors import InvalidArgumentError, UnsupportedError, listed
 from .._model.wrappers import is_ddp
-from .records import SCALARS, fields_of, holds, is_part_of_run, is_record
+from .._pickled.values import SCALARS
+from .records import fields_of, holds, is_part_of_run, is_record
 from .stateful import PerRank, is_optimizer, is_stateful, per_rank_key
 from .survey import Survey, parameters_of
 

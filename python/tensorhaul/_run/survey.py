@@ -12,7 +12,8 @@ from .._arrays.targets import local_identity
 from .._dist.communicator import Ranks, meshes_of
 from .._errors import InvalidArgumentError
 from .._model.wrappers import unwrapped_state
-from .records import SCALARS, fields_of, is_named_tuple, is_record
+from .._pickled.values import SCALARS
+from .records import fields_of, is_named_tuple, is_record
 from .stateful import PerRank, get_state, is_optimizer, is_stateful
 
 

@@ -22,8 +22,7 @@ def _overlapping(tensors: Mapping[str, Any]) -> list[list[str]]:
     for name, tensor in tensors.items():
         is_plain = frameworks.is_torch(tensor) and frameworks.is_plain_dense(tensor)
         if is_plain and not tensor.is_meta and tensor.numel():
-            steps = zip(tensor.shape, tensor.stride(), strict=True)
-            extent = (1 + sum((size - 1) * step for size, step in steps)) * tensor.dtype.itemsize
+            extent = frameworks.extent_of(tensor) * tensor.dtype.itemsize
             storage = tensor.device, tensor.untyped_storage().data_ptr()
             spans.setdefault(storage, []).append((tensor.data_ptr(), extent, name))
     groups: list[list[str]] = []
