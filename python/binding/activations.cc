@@ -16,11 +16,7 @@ Octets OctetsOf(Tensor tensor) {
 
 // The number of rows, and their bytes.
 std::optional<std::pair<int64_t, Octets>> NextBatch(ActivationBatches& batches) {
-  std::optional<Tensor> next;
-  {
-    const nb::gil_scoped_release released;
-    next = batches.Next();
-  }
+  std::optional<Tensor> next = WithoutGil([&] { return batches.Next(); });
   if (!next) return std::nullopt;
   const int64_t rows = next->shape()[0];
   return std::pair(rows, OctetsOf(std::move(*next)));
@@ -42,11 +38,7 @@ using ArgumentFields = std::tuple<Octets, std::string_view, Dims, Dims>;
 std::pair<nb::object, std::vector<ArgumentFields>> ReadCall(const internal::CallReader& reader,
                                                             int64_t position,
                                                             std::optional<int> threads) {
-  internal::Call call;
-  {
-    const nb::gil_scoped_release released;
-    call = reader.Read(position, MakeJob(threads));
-  }
+  internal::Call call = WithoutGil([&] { return reader.Read(position, MakeJob(threads)); });
   std::vector<ArgumentFields> tensors;
   tensors.reserve(call.tensors.size());
   for (auto& [elements, shape, strides] : call.tensors) {

@@ -3,6 +3,7 @@
 #include "common.h"
 #include "ranges.h"
 #include "tensorhaul/internal/drop_in.h"
+#include "tensorhaul/internal/dtensor.h"
 #include "tensorhaul/internal/testing.h"
 
 namespace tensorhaul::binding {
@@ -55,6 +56,18 @@ std::vector<std::vector<std::pair<int64_t, int64_t>>> Intervals(const Sharding& 
   return result;
 }
 
+// The mesh, the placements' fields and the rank of internal::HeldByDTensor.
+auto HeldByDTensor(const Sharding& spelled, const Dims& shard_order) {
+  const Sharding held = internal::HeldByDTensor(spelled, shard_order);
+  std::vector<PlacementFields> fields;
+  for (const auto& [kind, dim, split_factor] : held.placements()) {
+    auto& field = fields.emplace_back();
+    if (kind != Placement::Kind::kReplicate) field.first = dim;
+    if (kind == Placement::Kind::kStridedShard) field.second = split_factor;
+  }
+  return std::tuple(held.mesh(), std::move(fields), held.rank());
+}
+
 }  // namespace
 
 void BindCheckpoint(nb::module_& module) {
@@ -63,6 +76,7 @@ void BindCheckpoint(nb::module_& module) {
   nb::class_<Sharding>(module, "Sharding")
       .def("__init__", InitSharding, "mesh"_a, "placements"_a, "rank"_a)
       .def("intervals", Intervals, "shape"_a);
+  module.def("held_by_dtensor", HeldByDTensor, "spelled"_a, "shard_order"_a);
 
   nb::class_<SourceOptions>(module, "SourceOptions")
       .def(nb::init<std::string, std::string, std::optional<std::array<int64_t, 2>>, bool>(),

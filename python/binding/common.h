@@ -50,6 +50,16 @@ inline nb::str AsStr(const Path& path) {
   return nb::steal<nb::str>(PyUnicode_DecodeFSDefault(path.c_str()));
 }
 
+inline nb::bytes AsBytes(std::string_view text) { return nb::bytes(text.data(), text.size()); }
+// It lasts as long as `bytes` does.
+inline std::string_view AsText(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
+
+template <typename Work>
+auto WithoutGil(const Work& work) {
+  const nb::gil_scoped_release released;
+  return work();
+}
+
 // The options of a job that runs without the GIL, that Ctrl-C stops, and whose warnings are
 // Python's.
 JobOptions MakeJob(std::optional<int> threads, std::optional<int64_t> max_memory = {});
@@ -65,6 +75,8 @@ void BindBatches(nb::module_& module);
 void BindCheckpoint(nb::module_& module);
 void BindDropIns(nb::module_& module);
 void BindExamining(nb::module_& module);
+void BindHeld(nb::module_& module);
+void BindMatch(nb::module_& module);
 void BindPack(nb::module_& module);
 void BindRemote(nb::module_& module);
 void BindRuns(nb::module_& module);

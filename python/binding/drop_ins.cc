@@ -11,11 +11,8 @@ using internal::ServedModel;
 using ViewsByName = std::vector<std::pair<std::string, View>>;
 
 nb::bytes SaveToBytes(const ViewsByName& tensors, const SafetensorsMetadata& metadata) {
-  internal::SharedBytes file;
-  {
-    const nb::gil_scoped_release released;
-    file = internal::SaveSafetensorsBytes(tensors, metadata, MakeJob({}));
-  }
+  const internal::SharedBytes file =
+      WithoutGil([&] { return internal::SaveSafetensorsBytes(tensors, metadata, MakeJob({})); });
   return nb::bytes(file.bytes.data(), file.bytes.size());
 }
 
@@ -45,16 +42,10 @@ void BindSafetensors(nb::module_& module) {
 
 std::vector<std::pair<nb::str, nb::bytes>> SideFilesOf(const Path& path,
                                                        const SourceOptions& source) {
-  std::map<std::string, std::string> texts;
-  {
-    const nb::gil_scoped_release released;
-    texts = internal::ReadSideFiles(path, source, MakeJob({}));
-  }
+  const auto texts = WithoutGil([&] { return internal::ReadSideFiles(path, source, MakeJob({})); });
   std::vector<std::pair<nb::str, nb::bytes>> files;
   files.reserve(texts.size());
-  for (const auto& [name, text] : texts) {
-    files.emplace_back(AsStr(name), nb::bytes(text.data(), text.size()));
-  }
+  for (const auto& [name, text] : texts) files.emplace_back(AsStr(name), AsBytes(text));
   return files;
 }
 

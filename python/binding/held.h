@@ -20,6 +20,4 @@ inline nb::object Lend(std::span<std::byte> bytes) {
   return nb::steal(view);
 }
 
-void BindHeld(nb::module_& module);
-
 }  // namespace tensorhaul::binding

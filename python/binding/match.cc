@@ -2,9 +2,8 @@
 
 #include <nanobind/stl/function.h>
 
-#include "match.h"
+#include "common.h"
 #include "ranges.h"
-#include "tensorhaul/internal/dtensor.h"
 
 namespace tensorhaul::binding {
 namespace {
@@ -57,18 +56,6 @@ Match Finish(Matcher& matcher, bool strict, Names excused, Names modules,
                         MakeJob(threads));
 }
 
-// The mesh, the placements' fields and the rank of internal::HeldByDTensor.
-auto HeldByDTensor(const Sharding& spelled, const Dims& shard_order) {
-  const Sharding held = internal::HeldByDTensor(spelled, shard_order);
-  std::vector<std::pair<std::optional<int64_t>, std::optional<int64_t>>> fields;
-  for (const auto& [kind, dim, split_factor] : held.placements()) {
-    auto& field = fields.emplace_back();
-    if (kind != Placement::Kind::kReplicate) field.first = dim;
-    if (kind == Placement::Kind::kStridedShard) field.second = split_factor;
-  }
-  return std::tuple(held.mesh(), std::move(fields), held.rank());
-}
-
 }  // namespace
 
 void BindMatch(nb::module_& module) {
@@ -83,7 +70,6 @@ void BindMatch(nb::module_& module) {
   module.def("inserted_parts", &internal::InsertedParts);
   module.def("unwrapped_name", &internal::UnwrappedName, "name"_a);
   module.def("name_in_base_model", &internal::NameInBaseModel, "name"_a);
-  module.def("held_by_dtensor", HeldByDTensor, "spelled"_a, "shard_order"_a);
 
   nb::class_<internal::Family>(module, "Family")
       .def_ro("first_name", &internal::Family::first_name)

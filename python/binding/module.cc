@@ -78,13 +78,16 @@ NB_MODULE(_core, module) {
       "dtype_name", [](std::string_view text) { return DTypeName(ParseDType(text)); }, "text"_a);
   module.def(
       "is_floating", [](std::string_view text) { return IsFloating(ParseDType(text)); }, "dtype"_a);
+  // A class is bound before the functions whose signatures name it.
   BindActivations(module);
   BindCheckpoint(module);
   BindPack(module);
   BindTree(module);
   BindViews(module);
+  BindMatch(module);
   BindBatches(module);
   BindWrite(module);
+  BindHeld(module);
   BindSave(module);
   BindRuns(module);
   BindRemote(module);

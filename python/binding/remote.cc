@@ -18,12 +18,8 @@ void CheckSignalsOnMainThread() {
 
 template <auto kRead, typename... Arguments>
 std::optional<nb::bytes> ReadBytes(const Arguments&... arguments) {
-  std::optional<std::string> text;
-  {
-    const nb::gil_scoped_release released;
-    text = kRead(arguments...);
-  }
-  return text ? std::optional(nb::bytes(text->data(), text->size())) : std::nullopt;
+  const std::optional<std::string> text = WithoutGil([&] { return kRead(arguments...); });
+  return text ? std::optional(AsBytes(*text)) : std::nullopt;
 }
 
 }  // namespace

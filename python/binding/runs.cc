@@ -18,7 +18,7 @@ std::vector<std::tuple<std::string, int64_t, int64_t>> WriteItems(
   std::vector<std::variant<View, std::string>> items;
   for (const auto& item : given) {
     if (const auto* bytes = std::get_if<nb::bytes>(&item)) {
-      items.emplace_back(std::string(bytes->c_str(), bytes->size()));
+      items.emplace_back(std::string(AsText(*bytes)));
     } else {
       items.emplace_back(std::get<View>(item));
     }
@@ -70,7 +70,7 @@ void BindRuns(nb::module_& module) {
       .def(nb::init<const Path&, int64_t>(), "folder"_a, "bytes"_a)
       .def_prop_ro("token", [](const DcpDraft& self) { return Path(self.token()); })
       .def("publish", [](DcpDraft& self, const nb::bytes& metadata) {
-        std::string pickled(metadata.c_str(), metadata.size());
+        std::string pickled(AsText(metadata));
         const nb::gil_scoped_release released;
         self.Publish(std::move(pickled), MakeJob({}));
       });

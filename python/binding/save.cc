@@ -17,20 +17,11 @@ std::optional<Format> OptionalFormat(const std::optional<std::string>& name) {
   return name ? std::optional(ParseFormat(*name)) : std::nullopt;
 }
 
-nb::bytes AsBytes(const std::string& text) { return nb::bytes(text.data(), text.size()); }
-std::string_view AsText(const nb::bytes& bytes) { return {bytes.c_str(), bytes.size()}; }
-
-std::vector<nb::bytes> AsBytes(const std::vector<std::string>& texts) {
+std::vector<nb::bytes> EachAsBytes(const std::vector<std::string>& texts) {
   std::vector<nb::bytes> all;
   all.reserve(texts.size());
   for (const std::string& text : texts) all.push_back(AsBytes(text));
   return all;
-}
-
-template <typename Work>
-auto WithoutGil(const Work& work) {
-  const nb::gil_scoped_release released;
-  return work();
 }
 
 // A save on a thread of its own, which takes the GIL only to fetch from a device or to exchange.
@@ -112,7 +103,7 @@ void BindRankSave(nb::module_& module) {
            })
       .def("questions",
            [](OpenSave& self) {
-             return AsBytes(WithoutGil([&] { return self.save->Questions(); }));
+             return EachAsBytes(WithoutGil([&] { return self.save->Questions(); }));
            })
       .def("answer",
            [](const OpenSave& self, const nb::bytes& question) {
@@ -123,7 +114,7 @@ void BindRankSave(nb::module_& module) {
            [](OpenSave& self, const std::vector<nb::bytes>& answers) {
              std::vector<std::string> texts(answers.size());
              std::ranges::transform(answers, texts.begin(), AsText);
-             return AsBytes(WithoutGil([&] { return self.save->Orders(texts); }));
+             return EachAsBytes(WithoutGil([&] { return self.save->Orders(texts); }));
            })
       .def("accept",
            [](OpenSave& self, const nb::bytes& order) { self.save->Accept(AsText(order)); })
@@ -143,7 +134,6 @@ void BindRankSave(nb::module_& module) {
 }  // namespace
 
 void BindSave(nb::module_& module) {
-  BindHeld(module);
   nb::class_<SaveOptions>(module, "SaveOptions")
       .def(
           "__init__",

@@ -34,10 +34,7 @@ nb::object Decode(const std::string& text) {
   return nb::steal(decoded);
 }
 
-std::string TextOf(nb::handle bytes) {
-  const auto cast = nb::cast<nb::bytes>(bytes);
-  return {cast.c_str(), cast.size()};
-}
+std::string TextOf(nb::handle bytes) { return std::string(AsText(nb::cast<nb::bytes>(bytes))); }
 
 nb::object DescribeAll(const std::vector<Value>& values, const nb::dict& made) {
   // The one empty tuple costs the garbage collector nothing.
@@ -63,7 +60,6 @@ Value IntegerOf(nb::handle number) {
 }  // namespace
 
 nb::object Describe(const Value& value, const nb::dict& made) {
-  const auto bytes = [&] { return nb::bytes(value.text.data(), value.text.size()); };
   switch (value.kind) {
     case Kind::kNone:
       return nb::none();
@@ -72,13 +68,13 @@ nb::object Describe(const Value& value, const nb::dict& made) {
     case Kind::kInt:
       return nb::int_(value.integer);
     case Kind::kBigInt:
-      return nb::int_(0).attr("from_bytes")(bytes(), "little", "signed"_a = true);
+      return nb::int_(0).attr("from_bytes")(AsBytes(value.text), "little", "signed"_a = true);
     case Kind::kFloat:
       return nb::float_(value.real);
     case Kind::kString:
       return Decode(value.text);
     case Kind::kBytes:
-      return bytes();
+      return AsBytes(value.text);
     case Kind::kTensor:
       if (value.is_parameter || value.requires_grad || !value.attributes.empty()) break;
       if (PyObject* tensor = PyDict_GetItem(made.ptr(), Decode(value.text).ptr())) {

@@ -1,7 +1,6 @@
 #include "tensorhaul/views.h"
 
 #include "common.h"
-#include "match.h"
 
 namespace tensorhaul::binding {
 
@@ -19,7 +18,6 @@ void BindViews(nb::module_& module) {
       .def("info", &View::info);
   module.def("compose",
              [](const std::vector<std::pair<std::string, View>>& views) { return Compose(views); });
-  BindMatch(module);
 }
 
 }  // namespace tensorhaul::binding
