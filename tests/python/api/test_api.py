@@ -213,6 +213,13 @@ print(arrays["grid"][7, 7], "torch" in sys.modules)
     assert subprocess.check_output([sys.executable, "-c", script], text=True) == "63 False\n"
 
 
+def test_a_warning_points_at_the_user_through_other_public_functions(tmp_path):
+    torch.save({"by_number": {0: torch.ones(1)}}, tmp_path / "a.pt")
+    with pytest.warns(UserWarning, match="become strings") as caught:
+        tensorhaul.dcp.torch_save_to_dcp(tmp_path / "a.pt", tmp_path / "b")
+    assert [warning.filename for warning in caught] == [__file__]
+
+
 def test_modules_in_a_dict_are_saved_as_torchs_dcp_saves_them(tmp_path):
     model = torch.nn.Linear(2, 3)
     optimizer = torch.optim.Adam(model.parameters())

@@ -265,10 +265,11 @@ def test_patterns_that_catch_nothing(tmp_path):
         pass
     assert len(ptq_io.CallReader(tmp_path, "idle")) == 1
     with (
-        pytest.warns(UserWarning, match="never called: 'idle'"),
+        pytest.warns(UserWarning, match="never called: 'idle'") as caught,
         ptq_io.record_calls(model, "*", tmp_path),
     ):
         model.used(torch.ones(1))
+    assert [warning.filename for warning in caught] == [__file__]
     assert list(ptq_io.CallReader(tmp_path, "idle")) == []
     with pytest.raises(
         FileNotFoundError, match=r"no calls of module 'x'; it has those of 'idle', 'used'"

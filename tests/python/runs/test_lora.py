@@ -467,6 +467,8 @@ def test_misuse(tmp_path):
         tensorhaul.convert(base, adapter, merge_lora=adapter, force=True)
     with pytest.raises(tensorhaul.InvalidArgumentError, match="dequantize cannot be false"):
         tensorhaul.open(base, merge_lora=adapter, dequantize=False)
+    with pytest.raises(tensorhaul.InvalidArgumentError, match="dequantize cannot be false"):
+        tensorhaul.load_into({}, base, merge_lora=adapter, dequantize=False)
     with pytest.raises(tensorhaul.UnsupportedError, match="merged already"):
         tensorhaul.convert(
             tensorhaul.open(base, merge_lora=adapter), tmp_path / "out", merge_lora=adapter
