@@ -15,17 +15,18 @@ Range Bounds(const StridedRange& ranges) {
   return {first.source, first.offset, ((count - 1) * stride) + first.size};
 }
 
-// Extends the last range instead, if `next` starts at most `gap` bytes after it.
-void AppendMerged(std::vector<Range>& merged, const Range& next, int64_t gap) {
+}  // namespace
+
+int64_t AppendMerged(std::vector<Range>& merged, const Range& next, int64_t gap) {
   if (merged.empty() || merged.back().source != next.source ||
       next.offset - merged.back().end() > gap) {
     merged.push_back(next);
-  } else {
-    merged.back().size = std::max(merged.back().end(), next.end()) - merged.back().offset;
+    return next.size;
   }
+  const int64_t more = std::max<int64_t>(next.end() - merged.back().end(), 0);
+  merged.back().size += more;
+  return more;
 }
-
-}  // namespace
 
 void SortRanges(RangeList& wanted) {
   std::ranges::sort(wanted, {}, [](const StridedRange& ranges) {

@@ -18,6 +18,10 @@ using RangeList = std::vector<StridedRange>;
 // A list need not be longer. What it leaves out is still read, but not as part of a batch.
 inline constexpr size_t kMostRanges = size_t{1} << 16;
 
+// Appends `next`, or extends the last range if `next` starts at most `gap` bytes after it. Ranges
+// must come in order. Returns the bytes that the list has grown by.
+int64_t AppendMerged(std::vector<Range>& merged, const Range& next, int64_t gap);
+
 // Orders a list by source and offset.
 void SortRanges(RangeList& wanted);
 

@@ -84,14 +84,7 @@ class RemoteSource final : public Source {
     for (auto first = missing.begin(), last = first; first != missing.end(); first = last) {
       std::vector<Range> merged;
       for (int64_t bytes = 0; last != missing.end() && bytes < kPreloadRoundBytes; ++last) {
-        const Range& next = last->first;
-        if (merged.empty() || merged.back().source != next.source ||
-            next.offset - merged.back().end() > kPreloadGapBytes) {
-          merged.push_back({next.source, next.offset, 0});
-        }
-        const int64_t more = std::max<int64_t>(next.end() - merged.back().end(), 0);
-        merged.back().size += more;
-        bytes += more;
+        bytes += AppendMerged(merged, last->first, kPreloadGapBytes);
       }
       ReadAndKeep(merged, {first, last});
     }
