@@ -17,14 +17,8 @@ using views::LowRankSum;
 
 void ReadInput(const LogicalTensor& tensor, const Box& box, DType dtype, void* out,
                const TileContext& context, bool may_move_window = false) {
-  const TileContext cached{
-      .step = context.step, .integrity = context.integrity, .may_move_window = may_move_window};
   plan::PlanInPieces(tensor, box, dtype, out, [&](const plan::Plan& plan) {
-    for (const plan::Copy& copy : plan) {
-      for (int64_t i = 0, count = copy.TileCount(); i < count; ++i) {
-        RunTile(copy, copy.Tile(i), cached);
-      }
-    }
+    RunIntoBuffer(plan, context, may_move_window);
     return true;
   });
 }

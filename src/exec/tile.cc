@@ -91,17 +91,6 @@ void RunStoredTile(const plan::Copy& copy, const Box& tile, const TileContext& c
   deliver({buffer, std::move(strides)});
 }
 
-// Runs a plan into a buffer, which stays in the cache.
-void ReadInto(const plan::Plan& plan, const TileContext& context, bool may_move_window) {
-  const TileContext cached{
-      .step = context.step, .integrity = context.integrity, .may_move_window = may_move_window};
-  for (const plan::Copy& copy : plan) {
-    for (int64_t i = 0, count = copy.TileCount(); i < count; ++i) {
-      RunStoredTile(copy, copy.Tile(i), cached);
-    }
-  }
-}
-
 // Reads the inputs that are not codes, one after another into `memory`. They leave the window
 // alone, so that it need not come back to the codes for every tile.
 class SideInputs {
@@ -114,7 +103,7 @@ class SideInputs {
     const int64_t bytes = input.bytes();
     std::byte* const out = next_;
     next_ += CeilDiv(bytes, kInputAlignment) * kInputAlignment;
-    ReadInto(plan::PlanStoredBox(*input.tensor, input.box, input.dtype, out), context_, false);
+    RunIntoBuffer(plan::PlanStoredBox(*input.tensor, input.box, input.dtype, out), context_, false);
     return {reinterpret_cast<T*>(out), bytes / sizeof(T)};
   }
 
@@ -128,7 +117,7 @@ std::span<const std::byte> ReadCodes(const plan::StoredBox& codes, const TileCon
   std::byte* const buffer = context.step.buffers.codes.Get(codes.bytes());
   const plan::Plan plan = plan::PlanStoredBox(*codes.tensor, codes.box, codes.dtype, buffer);
   if (const std::byte* found = FindWhole(plan, context)) return {found, bytes};
-  ReadInto(plan, context, context.may_move_window);
+  RunIntoBuffer(plan, context, context.may_move_window);
   return {buffer, bytes};
 }
 
@@ -164,6 +153,15 @@ void RunTile(const plan::Copy& copy, const Box& tile, const TileContext& context
     RunSumTile(copy, tile, DestinationOf(copy, tile), context);
   } else {
     (copy.quantized != nullptr ? RunQuantizedTile : RunStoredTile)(copy, tile, context);
+  }
+}
+
+void RunIntoBuffer(const plan::Plan& plan, const TileContext& context, bool may_move_window) {
+  const TileContext cached{
+      .step = context.step, .integrity = context.integrity, .may_move_window = may_move_window};
+  for (const plan::Copy& copy : plan) {
+    for (int64_t i = 0, count = copy.TileCount(); i < count; ++i)
+      RunTile(copy, copy.Tile(i), cached);
   }
 }
 

@@ -18,6 +18,9 @@ struct TileContext {
 // Gets the bytes of one tile from the task's batch, and has them decoded into the destination.
 void RunTile(const plan::Copy& copy, const Box& tile, const TileContext& context);
 
+// Runs the plan of one of a tile's inputs, whose destination is to stay in the cache.
+void RunIntoBuffer(const plan::Plan& plan, const TileContext& context, bool may_move_window);
+
 // Where the bytes that a plan would copy already lie in order, or null. If that is in the batch's
 // window, it holds until that moves.
 const std::byte* FindWhole(const plan::Plan& plan, const TileContext& context);
