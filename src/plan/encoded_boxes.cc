@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 
+#include "base/dtypes.h"
 #include "plan/tiling.h"
 
 namespace tensorhaul::plan {
@@ -15,9 +16,8 @@ constexpr int64_t kScaleBytes = sizeof(float);
 constexpr int64_t kLeastBoxBytes = 2 * kernels::kNibbleGroup;
 
 bool HasFp8Codes(const Encoding& weight) {
-  const DType dtype = weight.codes.tensor->dtype;
-  return weight.codes.packing == quant::PackedInts::Packing::kElements && dtype >= DType::kF8E4M3 &&
-         dtype <= DType::kF8E5M2Fnuz;
+  return weight.codes.packing == quant::PackedInts::Packing::kElements &&
+         IsFp8(weight.codes.tensor->dtype);
 }
 
 bool HasMxfp4Codes(const Encoding& weight) {

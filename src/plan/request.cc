@@ -81,8 +81,7 @@ std::optional<std::string> CheckDType(const views::LogicalTensor& tensor, DType 
   if (tensor.role == Role::kCompanion && MisreadsCompanion(tensor, dtype)) {
     return fmt::format(
         "tensor {} goes with a quantized weight, and as {} it would mean something else than as "
-        "{}; "
-        "dequantize the weight, or read this as stored",
+        "{}; dequantize the weight, or read this as stored",
         Quoted(tensor.name), DTypeName(dtype), DTypeName(tensor.dtype));
   }
   if (!kernels::CanCast(tensor.dtype, dtype)) {

@@ -23,8 +23,9 @@ namespace {
 
 namespace fs = std::filesystem;
 
-// Python's pathlib and abspath turn "s3://bucket" into "s3:/bucket", maybe below another folder.
-bool IsUrl(const fs::path& path) {
+// Of any scheme, and even if mangled: Python's pathlib and abspath turn "s3://bucket" into
+// "s3:/bucket", maybe below another folder.
+bool LooksLikeUrl(const fs::path& path) {
   constexpr auto kSchemes = std::to_array<std::string_view>(
       {"abfs:", "az:", "file:", "gcs:", "gs:", "hdfs:", "hf:", "http:", "https:", "s3:", "s3a:"});
   if (path.string().find("://") != std::string::npos) return true;
@@ -42,7 +43,7 @@ bool IsUrl(const fs::path& path) {
 // A link to a folder is followed. A link to a file is replaced, since it may lead into a cache.
 fs::path Resolve(const fs::path& target) {
   if (target.empty()) Fail(ErrorKind::kInvalidArgument, "", "the output path is empty");
-  if (IsUrl(target)) {
+  if (LooksLikeUrl(target)) {
     Fail(ErrorKind::kUnsupported, target.string(),
          "this is a URL, but here only local paths can be written; save and convert take s3:// and "
          "gs://, as a string");
