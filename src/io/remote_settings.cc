@@ -25,6 +25,12 @@ std::string Setting(const char* name) {
   return std::string(Trimmed(text != nullptr ? text : ""));
 }
 
+std::string PathSetting(const char* name, const std::string& usual) {
+  std::string path = Setting(name);
+  if (path.empty()) path = usual;
+  return path.starts_with("~/") ? Setting("HOME") + path.substr(1) : path;
+}
+
 bool IsSwitchedOn(const char* name) {
   const std::string text = Lowercase(Setting(name));
   return text == "1" || text == "true" || text == "yes" || text == "on";

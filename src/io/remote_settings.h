@@ -10,6 +10,8 @@ namespace tensorhaul::io {
 
 // An environment variable, without spaces around it. It is empty if it is not set.
 std::string Setting(const char* name);
+// The same for a path, or else `usual`. A leading "~/" is the user's home.
+std::string PathSetting(const char* name, const std::string& usual);
 // Whether it is 1, true, yes or on.
 bool IsSwitchedOn(const char* name);
 

@@ -17,15 +17,9 @@ namespace fs = std::filesystem;
 
 constexpr size_t kMostHubFiles = 2'000'000;
 
-fs::path FolderSetting(const char* name, const fs::path& usual) {
-  const std::string text = Setting(name);
-  if (text.starts_with("~/")) return Setting("HOME") + text.substr(1);
-  return text.empty() ? usual : fs::path(text);
-}
-
 fs::path HubHome() {
-  const fs::path caches = FolderSetting("XDG_CACHE_HOME", Setting("HOME") + "/.cache");
-  return FolderSetting("HF_HOME", caches / "huggingface");
+  const fs::path caches = PathSetting("XDG_CACHE_HOME", "~/.cache");
+  return PathSetting("HF_HOME", caches / "huggingface");
 }
 
 // Empty if there is no such file.
@@ -37,28 +31,11 @@ std::string LineIn(const fs::path& path) {
 std::string HubToken() {
   if (IsSwitchedOn("HF_HUB_DISABLE_IMPLICIT_TOKEN")) return {};
   const std::string token = Setting("HF_TOKEN");
-  return token.empty() ? LineIn(FolderSetting("HF_TOKEN_PATH", HubHome() / "token")) : token;
+  return token.empty() ? LineIn(PathSetting("HF_TOKEN_PATH", HubHome() / "token")) : token;
 }
 
 bool IsCommit(std::string_view text) {
   return text.size() == 40 && text.find_first_not_of("0123456789abcdef") == std::string_view::npos;
-}
-
-bool IsRepoNamePart(std::string_view part) {
-  return !part.empty() && !part.starts_with('.') && PercentEncoded(part) == part;
-}
-
-// Takes the text up to one of `ends` off the front.
-std::string_view TakeUntil(std::string_view& text, std::string_view ends) {
-  const std::string_view taken = text.substr(0, text.find_first_of(ends));
-  text.remove_prefix(taken.size());
-  return taken;
-}
-
-bool TakePrefix(std::string_view& text, std::string_view prefix) {
-  const bool has_it = text.starts_with(prefix);
-  if (has_it) text.remove_prefix(prefix.size());
-  return has_it;
 }
 
 Error HubRefusal(const std::string& name, const HttpResponse& answer, bool has_token) {
@@ -86,26 +63,11 @@ struct SignedAddress {
 
 }  // namespace
 
-HubRepo::HubRepo(const std::string& url) : token_(HubToken()) {
-  std::string_view rest = std::string_view(url).substr(url.find("://") + 3);
-  if (TakePrefix(rest, "datasets/")) kind_ = "datasets";
-  const std::string_view owner = TakeUntil(rest, "/");
-  const std::string_view name = TakePrefix(rest, "/") ? TakeUntil(rest, "@/") : "";
-  if (TakePrefix(rest, "@")) {
-    revision_.clear();
-    for (const std::string_view special : {"refs/pr/", "refs/convert/"}) {
-      if (revision_.empty() && TakePrefix(rest, special)) revision_ = special;
-    }
-    revision_ += PercentDecoded(TakeUntil(rest, "/"));
-  }
-  if (!IsRepoNamePart(owner) || !IsRepoNamePart(name) || revision_.empty() ||
-      Contains(revision_, "..") || revision_.starts_with('/') || revision_.starts_with('.')) {
-    Fail(ErrorKind::kInvalidArgument, url, "the hub's URLs are hf://ORG/NAME[@REVISION][/PATH]");
-  }
-  root_ = url.substr(0, url.size() - rest.size());
-  name_ = fmt::format("{}/{}", owner, name);
-  cache_ = FolderSetting("HF_HUB_CACHE", HubHome() / "hub") /
-           fmt::format("{}--{}--{}", kind_, owner, name);
+HubRepo::HubRepo(const std::string& url)
+    : url_(HubUrl::Parse(url)),
+      token_(HubToken()),
+      cache_(fs::path(PathSetting("HF_HUB_CACHE", HubHome() / "hub")) /
+             fmt::format("{}--{}--{}", url_.kind, url_.owner, url_.name)) {
   const std::string endpoint = Setting("HF_ENDPOINT");
   endpoint_ = endpoint.empty() ? "https://huggingface.co" : endpoint;
   endpoint_.erase(endpoint_.find_last_not_of('/') + 1);
@@ -114,10 +76,10 @@ HubRepo::HubRepo(const std::string& url) : token_(HubToken()) {
 
 HttpRequest HubRepo::RequestFor(const std::string& url) const {
   HttpRequest request{.url = url};
-  const Url target = Url::Parse(url, Printable(root_) + ": an address that the hub gave");
+  const Url target = Url::Parse(url, Printable(root()) + ": an address that the hub gave");
   const Url hub = Url::Parse(endpoint_, "HF_ENDPOINT");
   if (hub.scheme == "https" && target.scheme != "https") {
-    Fail(ErrorKind::kIo, root_, "the hub redirects it from https to http");
+    Fail(ErrorKind::kIo, root(), "the hub redirects it from https to http");
   }
   if (!token_.empty() && target.origin() == hub.origin()) {
     request.headers["authorization"] = "Bearer " + token_;
@@ -128,51 +90,44 @@ HttpRequest HubRepo::RequestFor(const std::string& url) const {
 HttpResponse HubRepo::Ask(const std::string& url) const {
   HttpResponse answer;
   try {
-    answer = Perform({.name = root_, .prepare = [&] { return RequestFor(url); }});
+    answer = Perform({.name = root(), .prepare = [&] { return RequestFor(url); }});
   } catch (const Error& error) {
     if (error.system_error() != EHOSTUNREACH) throw;
     throw Error(error.kind(), "",
                 std::string(error.what()) + "; HF_HUB_OFFLINE=1 reads only what is in the cache",
                 error.system_error());
   }
-  if (!answer.ok()) throw HubRefusal(root_, answer, !token_.empty());
+  if (!answer.ok()) throw HubRefusal(root(), answer, !token_.empty());
   return answer;
 }
 
 HubRepo::Snapshot HubRepo::List() const {
   if (IsSwitchedOn("HF_HUB_OFFLINE")) return ListCache();
-  const std::string api = fmt::format("{}/api/{}/{}", endpoint_, kind_, name_);
-  const std::string answerer = root_ + ": the hub's answer";
-  Snapshot snapshot{revision_};
-  if (!IsCommit(revision_)) {
+  const std::string api =
+      fmt::format("{}/api/{}/{}/{}", endpoint_, url_.kind, url_.owner, url_.name);
+  const std::string answerer = root() + ": the hub's answer";
+  Snapshot snapshot{url_.revision};
+  if (!IsCommit(url_.revision)) {
     const Json info =
-        Json::Parse(Ask(api + "/revision/" + PercentEncoded(revision_)).body, answerer);
+        Json::Parse(Ask(api + "/revision/" + PercentEncoded(url_.revision)).body, answerer);
     snapshot.commit = info["sha"].AsString().value_or("");
   }
   if (!IsCommit(snapshot.commit)) Fail(ErrorKind::kIo, answerer, "names no commit");
   std::string page = fmt::format("{}/tree/{}?recursive=true", api, snapshot.commit);
   for (size_t pages = 0; !page.empty(); ++pages) {
     if (snapshot.files.size() > kMostHubFiles || pages > kMostHubFiles / 100) {
-      Fail(ErrorKind::kUnsupported, root_, "has more than {} files", kMostHubFiles);
+      Fail(ErrorKind::kUnsupported, root(), "has more than {} files", kMostHubFiles);
     }
     const HttpResponse answer = Ask(page);
-    const Json entries = Json::Parse(answer.body, answerer);
-    for (const auto& [key, entry] : entries.members()) {
-      if (entry["type"].AsString() != "file") continue;
-      const std::string path(entry["path"].AsString().value_or(""));
-      CheckStaysInside(path, answerer);
-      const int64_t size = entry["size"].AsInt().value_or(-1);
-      if (size < 0) Fail(ErrorKind::kIo, answerer, "gives no size for {}", Quoted(path));
-      snapshot.files[path] = {size, !entry["lfs"].is_null()};
-    }
-    const auto link = MatchGlob("*<*>; rel=\"next\"*", answer.header("link"));
-    page = link ? (*link)[1].substr((*link)[1].rfind('<') + 1) : "";
+    AddHubFiles(answer.body, answerer, snapshot.files);
+    page = answer.next_page();
   }
   return snapshot;
 }
 
 HubRepo::Snapshot HubRepo::ListCache() const {
-  Snapshot snapshot{IsCommit(revision_) ? revision_ : LineIn(cache_ / "refs" / revision_)};
+  Snapshot snapshot{IsCommit(url_.revision) ? url_.revision
+                                            : LineIn(cache_ / "refs" / url_.revision)};
   const fs::path folder = cache_ / "snapshots" / snapshot.commit;
   std::error_code error;
   for (fs::recursive_directory_iterator entry(folder, error), end;
@@ -182,7 +137,7 @@ HubRepo::Snapshot HubRepo::ListCache() const {
     if (!is_no_file) snapshot.files[entry->path().lexically_relative(folder)] = {size};
   }
   if (snapshot.files.empty() || error) {
-    throw Error(ErrorKind::kNotFound, root_,
+    throw Error(ErrorKind::kNotFound, root(),
                 fmt::format("is not in the cache {}, and HF_HUB_OFFLINE is set",
                             Printable(cache_.parent_path().string())),
                 ENOENT);
@@ -191,7 +146,7 @@ HubRepo::Snapshot HubRepo::ListCache() const {
 }
 
 SourcePtr HubRepo::Open(const std::string& commit, const std::string& path,
-                        const File& file) const {
+                        const HubFile& file) const {
   const Location cached(*MakeLocalStore(), cache_ / "snapshots" / commit / path);
   if (SourcePtr source = cached.IsFile() ? cached.Open() : nullptr) {
     if (source->size() == file.size) return source;
@@ -202,10 +157,10 @@ SourcePtr HubRepo::Open(const std::string& commit, const std::string& path,
 // The commit pins the file. The hub's mirrors do not all understand If-Match.
 RemoteFile HubRepo::Describe(const std::string& commit, const std::string& path,
                              bool is_large) const {
-  const std::string name = root_ + '/' + path;
-  const std::string own =
-      fmt::format("{}/{}{}/resolve/{}/{}", endpoint_, kind_ == "models" ? "" : kind_ + '/', name_,
-                  commit, PercentEncodedPath(path));
+  const std::string name = root() + '/' + path;
+  const std::string own = fmt::format("{}/{}{}/{}/resolve/{}/{}", endpoint_,
+                                      url_.kind == "models" ? "" : url_.kind + '/', url_.owner,
+                                      url_.name, commit, PercentEncodedPath(path));
   const auto explain = [name, has_token = !token_.empty()](const HttpResponse& answer) {
     return HubRefusal(name, answer, has_token);
   };

@@ -5,6 +5,7 @@
 #include <string>
 
 #include "io/remote/http/url.h"
+#include "io/remote/hub_parsers.h"
 #include "io/remote/remote_source.h"
 
 namespace tensorhaul::io {
@@ -12,24 +13,19 @@ namespace tensorhaul::io {
 // One repository of the Hugging Face hub, at one commit.
 class HubRepo {
  public:
-  struct File {
-    int64_t size = 0;
-    bool is_large = false;  // It may lie on another server.
-  };
   struct Snapshot {
     std::string commit{};
-    std::map<std::string, File> files{};  // By path.
+    std::map<std::string, HubFile> files{};  // By path.
   };
 
-  // Takes hf://[datasets/]org/name[@revision][/path].
   explicit HubRepo(const std::string& url);
 
-  // That URL without its path.
-  const std::string& root() const { return root_; }
+  // The URL without its path.
+  const std::string& root() const { return url_.root; }
 
   // Asks the hub for the revision's commit and files, or the cache if the hub may not be used.
   Snapshot List() const;
-  SourcePtr Open(const std::string& commit, const std::string& path, const File& file) const;
+  SourcePtr Open(const std::string& commit, const std::string& path, const HubFile& file) const;
 
  private:
   Snapshot ListCache() const;
@@ -37,10 +33,7 @@ class HubRepo {
   HttpRequest RequestFor(const std::string& url) const;
   RemoteFile Describe(const std::string& commit, const std::string& path, bool is_large) const;
 
-  std::string root_;
-  std::string kind_ = "models";
-  std::string name_;
-  std::string revision_ = "main";
+  HubUrl url_;
   std::string endpoint_;  // Without a last slash.
   std::string token_;
   std::filesystem::path cache_;  // This repository's folder.

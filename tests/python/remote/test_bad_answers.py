@@ -168,6 +168,21 @@ def test_ctrl_c_ends_a_wait(server, root, saved):
         assert time.monotonic() - start < 20
 
 
+@pytest.mark.parametrize(
+    "headers",
+    [
+        {"RateLimit": '"api";r=0;t=1'},
+        {"RateLimit": "limit=40, remaining=0, reset=1"},
+        {"RateLimit": "limit=40, remaining=0", "Retry-After": "1"},
+    ],
+)
+def test_a_rate_limit_is_waited_out(server, saved, headers):
+    server.intercept = at_request(0, lambda usual: Answer(429, headers=headers))
+    start = time.monotonic()
+    tensorhaul.open("hf://org/m")
+    assert 1 <= time.monotonic() - start < 30
+
+
 def test_the_hubs_token_stays_with_the_hub(server, saved, monkeypatch):
     server.hub_token = "hf_secret"
     with pytest.raises(tensorhaul.StorageError, match=r"401 GatedRepo.*accept its terms.*HF_TOKEN"):

@@ -106,6 +106,14 @@ def test_a_process_is_asked_again_only_when_its_keys_expire(keyless, configure, 
     assert len(tokens(keyless)) == len(keyless.log)
 
 
+@pytest.mark.parametrize("years", [300, 1000, 7900])
+def test_keys_that_last_for_centuries_are_asked_for_once(keyless, configure, tmp_path, years):
+    program = printer(tmp_path / "lasting", datetime.timedelta(days=365 * years))
+    configure(f"[default]\ncredential_process = {program}")
+    tensorhaul.load(URL)
+    assert len(tokens(keyless)) == 1
+
+
 def test_the_program_asks_the_aws_cli(keyless, tmp_path):
     tools = os.path.dirname(tensorhaul.__file__) + "/_bin"
     failure = cli("inspect", URL, status=2, env=os.environ | {"PATH": tools}).stderr

@@ -8,7 +8,6 @@
 #include <vector>
 
 #include "base/fail.h"
-#include "base/text.h"
 #include "io/interruption.h"
 #include "io/remote/http/transfer.h"
 #include "io/remote/per_process.h"
@@ -81,21 +80,6 @@ ConnectionUser::~ConnectionUser() {
   const std::scoped_lock lock(idle.mutex);
   for (CURLM* const handle : idle.handles) curl_multi_cleanup(handle);
   idle.handles.clear();
-}
-
-std::string_view HttpResponse::header(std::string_view name) const {
-  const auto found = headers.find(name);
-  return found != headers.end() ? std::string_view(found->second) : "";
-}
-
-std::optional<ContentRange> HttpResponse::range() const {
-  const auto parts = MatchGlob("bytes *-*/*", header("content-range"));
-  if (!parts) return std::nullopt;
-  const int64_t start = ParseCount((*parts)[0]).value_or(-1);
-  const int64_t last = ParseCount((*parts)[1]).value_or(-1);
-  const int64_t total = ParseCount((*parts)[2]).value_or(-1);
-  if (start < 0 || last < start || total <= last) return std::nullopt;
-  return ContentRange{start, last + 1, total};
 }
 
 void Perform(std::span<Call> calls) {

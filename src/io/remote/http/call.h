@@ -3,17 +3,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <functional>
-#include <map>
-#include <optional>
 #include <span>
 #include <string>
 
+#include "io/remote/http/response.h"
 #include "tensorhaul/error.h"
 
 namespace tensorhaul::io {
-
-// Names are in lower case.
-using HttpHeaders = std::map<std::string, std::string, std::less<>>;
 
 struct HttpRequest {
   std::string method = "GET";
@@ -22,26 +18,6 @@ struct HttpRequest {
   HttpHeaders headers{};
   std::span<const std::byte> body{};
   std::string certificates_file{};  // If empty, the system's.
-};
-
-// The bytes that a 206 answer says that it holds.
-struct ContentRange {
-  int64_t start = 0;
-  int64_t end = 0;
-  int64_t total = 0;
-};
-
-struct HttpResponse {
-  int status = 0;
-  HttpHeaders headers{};
-  std::string body{};
-  std::string location{};  // The whole URL to which it redirects.
-  int64_t attempts = 1;
-
-  bool ok() const { return status / 100 == 2; }
-  // Empty if it is absent.
-  std::string_view header(std::string_view name) const;
-  std::optional<ContentRange> range() const;
 };
 
 // A request with all its attempts.

@@ -44,16 +44,6 @@ bool IsBusy(int status) {
   return status == 408 || status == 429 || status == 500 || (status >= 502 && status <= 504);
 }
 
-// The pause that a server asks for. The hub does so by RateLimit.
-std::chrono::seconds PauseAskedBy(const HttpResponse& response) {
-  std::string_view text = response.header("retry-after");
-  if (const auto limit = MatchGlob("*t=*", response.header("ratelimit"));
-      limit && response.status == 429) {
-    text = limit->back().substr(0, limit->back().find_first_of(";,"));
-  }
-  return std::chrono::seconds(std::min<int64_t>(ParseCount(text).value_or(0), 300));
-}
-
 std::chrono::milliseconds BackOff(int64_t failures) {
   const int64_t longest = std::min<int64_t>(int64_t{50} << std::min<int64_t>(failures, 10), 10'000);
   std::random_device random;
@@ -203,18 +193,8 @@ void Transfer::Detach() {
 }
 
 void Transfer::TakeHeader(std::string_view line) {
-  constexpr size_t kMostHeaders = 1000;
-  HttpResponse& response = call_.response;
-  if (line.starts_with("HTTP/")) {
-    response.headers.clear();
-    const std::string_view status = line.substr(line.find(' ') + 1, 3);
-    response.status = static_cast<int>(ParseCount(status).value_or(0));
-  } else if (const size_t colon = line.find(':'); colon != std::string_view::npos) {
-    if (response.headers.size() == kMostHeaders) return;
-    response.headers[Lowercase(line.substr(0, colon))] = Trimmed(line.substr(colon + 1));
-  } else if (Trimmed(line).empty() && response.ok()) {
-    CheckAnswer();
-  }
+  call_.response.AddHeaderLine(line);
+  if (Trimmed(line).empty() && call_.response.ok()) CheckAnswer();
 }
 
 void Transfer::CheckAnswer() const {
@@ -322,7 +302,7 @@ bool Transfer::Retry(int64_t most) {
   if (++failures_ >= std::min(most, MostAttempts())) return false;
   ++attempts_;
   redirects_ = 0;
-  start_at_ = Clock::now() + BackOff(failures_) + PauseAskedBy(call_.response);
+  start_at_ = Clock::now() + BackOff(failures_) + call_.response.pause();
   return true;
 }
 

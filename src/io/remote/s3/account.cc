@@ -2,12 +2,9 @@
 
 #include <algorithm>
 #include <cerrno>
-#include <ctime>
 #include <mutex>
-#include <sstream>
 
 #include "base/fail.h"
-#include "base/json.h"
 #include "base/text.h"
 #include "io/interruption.h"
 #include "io/local/local_store.h"
@@ -19,64 +16,20 @@ namespace tensorhaul::io {
 namespace {
 
 using WallClock = std::chrono::system_clock;
-using Profile = std::map<std::string, std::string>;
 
 std::string FirstOf(std::initializer_list<std::string> choices) {
   const auto* const found = std::ranges::find_if(choices, std::not_fn(&std::string::empty));
   return found != choices.end() ? *found : "";
 }
 
-std::string AwsFile(const char* setting, std::string_view name) {
-  const std::string path = FirstOf({Setting(setting), fmt::format("~/.aws/{}", name)});
-  return path.starts_with("~/") ? Setting("HOME") + path.substr(1) : path;
-}
-
-// Adds the keys of one section of an INI file, and returns whether it is there. The lines under a
-// key such as "s3 =" are left out.
-bool ReadSection(const std::string& path, std::initializer_list<std::string> titles,
-                 Profile& profile) {
+bool ReadSection(const std::string& path, std::span<const std::string> titles, Profile& profile) {
   const Location file(*MakeLocalStore(), path);
-  if (!file.IsFile()) return false;
-  std::string text = file.Open()->ReadAll(int64_t{16} << 20);
-  if (text.starts_with("\xEF\xBB\xBF")) text.erase(0, 3);
-  std::istringstream lines(text);
-  bool is_there = false;
-  bool is_inside = false;
-  size_t key_indent = std::string::npos;
-  for (std::string whole; std::getline(lines, whole);) {
-    const std::string_view line = Trimmed(whole);
-    const size_t indent = whole.find_first_not_of(" \t");
-    if (line.empty() || line.starts_with('#') || line.starts_with(';')) continue;
-    if (line.starts_with('[')) {
-      is_inside = std::ranges::count(titles, Trimmed(line.substr(1, line.find(']') - 1))) > 0;
-      is_there = is_there || is_inside;
-      key_indent = std::string::npos;
-    } else if (const size_t equals = line.find('='); is_inside && indent <= key_indent) {
-      key_indent = indent;
-      if (equals == std::string_view::npos) continue;
-      profile[Lowercase(Trimmed(line.substr(0, equals)))] = Trimmed(line.substr(equals + 1));
-    }
-  }
-  return is_there;
-}
-
-std::optional<WallClock::time_point> ParseTime(const std::string& text) {
-  std::tm parts{};
-  const char* zone = strptime(text.c_str(), "%Y-%m-%dT%H:%M:%S", &parts);
-  if (zone == nullptr) return std::nullopt;
-  std::tm offset{};
-  while (*zone == '.' || (*zone >= '0' && *zone <= '9')) ++zone;
-  strptime(zone, "%z", &offset);
-  return WallClock::from_time_t(timegm(&parts) - offset.tm_gmtoff);
+  return file.IsFile() && ParseSection(file.Open()->ReadAll(int64_t{16} << 20), titles, profile);
 }
 
 struct KeptKeys {
-  struct Entry {
-    AccessKeys keys;
-    WallClock::time_point renew_at;
-  };
   std::timed_mutex mutex;
-  std::map<std::string, Entry> entries;
+  std::map<std::string, ExpiringKeys> entries;
 
   // The thread that holds it may be waiting for a program.
   std::unique_lock<std::timed_mutex> Lock() {
@@ -99,14 +52,15 @@ Account Account::OfAmazon(const std::string& url) {
   account.url_ = url;
   account.profile_ = FirstOf({Setting("AWS_PROFILE"), Setting("AWS_DEFAULT_PROFILE")});
   const std::string name = FirstOf({account.profile_, "default"});
-  const std::string config = AwsFile("AWS_CONFIG_FILE", "config");
-  const std::string credentials = AwsFile("AWS_SHARED_CREDENTIALS_FILE", "credentials");
+  const std::string config = PathSetting("AWS_CONFIG_FILE", "~/.aws/config");
+  const std::string credentials = PathSetting("AWS_SHARED_CREDENTIALS_FILE", "~/.aws/credentials");
   account.files_ = config + " or " + credentials;
   Profile profile;
-  const bool is_configured = ReadSection(
-      config, {"profile " + name, "profile \"" + name + '"', name == "default" ? name : "["},
-      profile);
-  if (!ReadSection(credentials, {name}, profile) && !is_configured && !account.profile_.empty()) {
+  std::vector<std::string> titles = {"profile " + name, "profile \"" + name + '"'};
+  if (name == "default") titles.push_back(name);
+  const bool is_configured = ReadSection(config, titles, profile);
+  if (!ReadSection(credentials, {&name, 1}, profile) && !is_configured &&
+      !account.profile_.empty()) {
     Fail(ErrorKind::kInvalidArgument, url, "AWS_PROFILE is {}, which is not in {}", Quoted(name),
          Printable(account.files_));
   }
@@ -153,8 +107,8 @@ std::optional<AccessKeys> Account::Keys() const {
   if (is_google_) FailWithoutKeys("Google's S3 interface takes a service account's HMAC keys");
   auto& kept = OfThisProcess<KeptKeys>();
   const auto lock = kept.Lock();
-  KeptKeys::Entry& entry = kept.entries[cache_key()];
-  if (WallClock::now() >= entry.renew_at) entry.keys = AskProgram(entry.renew_at);
+  ExpiringKeys& entry = kept.entries[cache_key()];
+  if (WallClock::now() >= entry.renew_at) entry = AskProgram();
   return entry.keys;
 }
 
@@ -162,14 +116,14 @@ bool Account::Renew(const AccessKeys& refused) const {
   if (!keys_.id.empty()) return false;
   auto& kept = OfThisProcess<KeptKeys>();
   const auto lock = kept.Lock();
-  KeptKeys::Entry& entry = kept.entries[cache_key()];
+  ExpiringKeys& entry = kept.entries[cache_key()];
   if (entry.keys.id == refused.id && entry.keys.session_token == refused.session_token) {
     entry.renew_at = {};
   }
   return true;
 }
 
-AccessKeys Account::AskProgram(WallClock::time_point& renew_at) const {
+ExpiringKeys Account::AskProgram() const {
   std::vector<std::string> command = KeyCommandOfHost();
   std::string_view asked = "botocore";
   if (!process_.empty()) {
@@ -186,26 +140,12 @@ AccessKeys Account::AskProgram(WallClock::time_point& renew_at) const {
     FailWithoutKeys(
         fmt::format("{} failed: {}", asked, Quoted(errors.substr(errors.rfind('\n') + 1))));
   }
-  Json given;
-  try {
-    given = Json::Parse(result->output, "");
-  } catch (const Error&) {
-    // The parser's message might quote a secret.
-    FailWithoutKeys(fmt::format("{} printed no JSON", asked));
-  }
-  const auto text = [&](std::string_view key) {
-    return std::string(given[key].AsString().value_or(""));
-  };
-  AccessKeys keys{text("AccessKeyId"), text("SecretAccessKey"), text("SessionToken")};
-  if (keys.id.empty() || keys.secret.empty()) {
+  const std::optional<ExpiringKeys> given = ParsePrintedKeys(result->output, WallClock::now());
+  if (!given) FailWithoutKeys(fmt::format("{} printed no JSON", asked));
+  if (given->keys.id.empty() || given->keys.secret.empty()) {
     FailWithoutKeys(fmt::format("{} printed no AccessKeyId and SecretAccessKey", asked));
   }
-  renew_at = WallClock::time_point::max();
-  if (const auto expiry = ParseTime(text("Expiration"))) {
-    const WallClock::duration life = *expiry - WallClock::now();
-    renew_at = *expiry - std::min<WallClock::duration>(std::chrono::minutes(15), life / 2);
-  }
-  return keys;
+  return *given;
 }
 
 void Account::FailWithoutKeys(std::string_view cause) const {

@@ -1,10 +1,9 @@
 #pragma once
 
-#include <map>
 #include <optional>
 #include <string>
 
-#include "io/remote/s3/signature.h"
+#include "io/remote/s3/aws_settings.h"
 
 namespace tensorhaul::io {
 
@@ -29,7 +28,7 @@ class Account {
 
  private:
   [[noreturn]] void FailWithoutKeys(std::string_view cause) const;
-  AccessKeys AskProgram(std::chrono::system_clock::time_point& renew_at) const;
+  ExpiringKeys AskProgram() const;
   std::string cache_key() const { return profile_ + '\n' + process_ + '\n' + files_; }
 
   std::string url_;

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <array>
-#include <pugixml.hpp>
 
 #include "base/fail.h"
 #include "base/text.h"
@@ -34,6 +33,13 @@ bool IsHostLabel(std::string_view text) {
          text.find_first_not_of("abcdefghijklmnopqrstuvwxyz0123456789-") == std::string_view::npos;
 }
 
+bool IsPassingError(std::string_view code) {
+  return code == "InternalError" || code == "SlowDown" || code == "RequestTimeout" ||
+         code == "ServiceUnavailable" || code == "BadDigest" || code == "IncompleteBody";
+}
+
+}  // namespace
+
 std::string BucketNameIn(const std::string& url) {
   const size_t start = url.find("://") + 3;
   std::string name = url.substr(start, url.find('/', start) - start);
@@ -44,20 +50,6 @@ std::string BucketNameIn(const std::string& url) {
   }
   return name;
 }
-
-// A listing has its keys as a form has its values.
-std::string DecodedKey(std::string key, bool is_encoded) {
-  if (!is_encoded) return key;
-  std::ranges::replace(key, '+', ' ');
-  return PercentDecoded(key);
-}
-
-bool IsPassingError(std::string_view code) {
-  return code == "InternalError" || code == "SlowDown" || code == "RequestTimeout" ||
-         code == "ServiceUnavailable" || code == "BadDigest" || code == "IncompleteBody";
-}
-
-}  // namespace
 
 Bucket::Bucket(const std::string& url)
     : name_(BucketNameIn(url)),
@@ -105,7 +97,7 @@ HttpRequest Bucket::Prepare(const S3Request& request, std::string& region, Acces
 
 bool Bucket::MovesToRegion(const HttpResponse& answer, const std::string& tried) const {
   std::string right(answer.header("x-amz-bucket-region"));
-  if (right.empty()) right = Field(answer, "Region");
+  if (right.empty()) right = FieldOf(answer, "Region");
   if (right == tried || !IsHostLabel(right)) return false;
   const std::scoped_lock lock(mutex_);
   region_ = right;
@@ -128,33 +120,21 @@ Call Bucket::CallFor(S3Request request) const {
   call.repeats = [self, last](const HttpResponse& answer) {
     // Only a POST may hide an error in a success. A file may hold any text.
     if (answer.ok() && last->request.method != "POST") return false;
-    const std::string code = Field(answer, "Code");
+    const std::string code = FieldOf(answer, "Code");
     if (code == "ExpiredToken" || code == "TokenRefreshRequired") {
       return !std::exchange(last->has_renewed, true) && self->account_.Renew(last->keys);
     }
-    const bool is_cut = answer.ok() && code.empty() && !Succeeded(answer);
+    const bool is_cut = answer.ok() && code.empty() && !HasResult(answer);
     return is_cut || IsPassingError(code) ||
            (!answer.ok() && self->MovesToRegion(answer, last->region));
   };
   return call;
 }
 
-bool Bucket::Succeeded(const HttpResponse& answer) {
-  pugi::xml_document document;
-  return answer.ok() && document.load_buffer(answer.body.data(), answer.body.size()) &&
-         std::string_view(document.document_element().name()).ends_with("Result");
-}
-
-std::string Bucket::Field(const HttpResponse& answer, const char* name) {
-  pugi::xml_document document;
-  document.load_buffer(answer.body.data(), answer.body.size());
-  return document.document_element().child_value(name);
-}
-
 // The rest of a refusal may repeat the request, with its token, so only the code is shown.
 Error Bucket::Explain(const std::string& name, std::string_view action,
                       const HttpResponse& answer) const {
-  const std::string code = Field(answer, "Code");
+  const std::string code = FieldOf(answer, "Code");
   const auto* const row =
       std::ranges::find(kAdvice, code, [](const auto& one) { return one.first; });
   std::string_view advice = row != kAdvice.end() ? row->second : "";
@@ -174,7 +154,7 @@ HttpResponse Bucket::Send(S3Request request, std::string_view action) const {
   const std::string name = root_ + request.path;
   const bool answers_in_xml = request.method == "POST";
   HttpResponse answer = Perform(CallFor(std::move(request)));
-  if (answers_in_xml ? !Succeeded(answer) : !answer.ok()) throw Explain(name, action, answer);
+  if (answers_in_xml ? !HasResult(answer) : !answer.ok()) throw Explain(name, action, answer);
   return answer;
 }
 
@@ -214,34 +194,14 @@ Listing Bucket::ListFrom(HttpResponse first, const std::string& prefix, bool is_
   Listing listing;
   std::set<std::string> tokens;
   for (HttpResponse answer = std::move(first);;) {
-    pugi::xml_document document;
     if (!answer.ok()) throw Explain(name, "list it", answer);
-    const bool is_xml = document.load_buffer(answer.body.data(), answer.body.size());
-    const pugi::xml_node page = document.child("ListBucketResult");
-    if (!is_xml || !page)
-      Fail(ErrorKind::kIo, name, "the answer is no listing; check the endpoint");
-    const bool is_encoded = std::string_view(page.child_value("EncodingType")) == "url";
-    const auto rest_of = [&](const char* text) {
-      const std::string key = DecodedKey(text, is_encoded);
-      if (key.starts_with(prefix)) return key.substr(prefix.size());
-      Fail(ErrorKind::kIo, name, "the listing has {}, which is not inside it", Quoted(key));
-    };
-    for (const pugi::xml_node file : page.children("Contents")) {
-      const auto size = ParseCount(file.child_value("Size"));
-      if (!size) Fail(ErrorKind::kIo, name, "the listing has a file without a size");
-      listing.files[rest_of(file.child_value("Key"))] = {*size, file.child_value("ETag")};
-    }
-    for (const pugi::xml_node folder : page.children("CommonPrefixes")) {
-      const std::string rest = rest_of(folder.child_value("Prefix"));
-      listing.folders.insert(rest.substr(0, rest.find('/')));
-    }
-    if (!page.child("IsTruncated").text().as_bool()) return listing;
-    const std::string token = page.child_value("NextContinuationToken");
-    if (token.empty() || !tokens.insert(token).second ||
+    const std::optional<std::string> token = listing.AddPage(answer.body, prefix, name);
+    if (!token) return listing;
+    if (token->empty() || !tokens.insert(*token).second ||
         listing.files.size() + listing.folders.size() + tokens.size() > kMostListed) {
       Fail(ErrorKind::kIo, name, "the listing does not end, or has more than {} keys", kMostListed);
     }
-    answer = Perform(CallToList(prefix, is_deep, token));
+    answer = Perform(CallToList(prefix, is_deep, *token));
   }
 }
 

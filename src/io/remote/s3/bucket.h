@@ -3,11 +3,11 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <set>
 #include <string>
 
 #include "io/remote/remote_source.h"
 #include "io/remote/s3/account.h"
+#include "io/remote/s3/answers.h"
 
 namespace tensorhaul::io {
 
@@ -19,11 +19,8 @@ struct S3Request {
   std::span<const std::byte> body{};  // It must outlive the call.
 };
 
-// What lies under a prefix, by the rest of each key.
-struct Listing {
-  std::map<std::string, FileVersion> files{};
-  std::set<std::string> folders{};
-};
+// The bucket in a URL that has "://".
+std::string BucketNameIn(const std::string& url);
 
 // Speaks S3's protocol to one bucket. Any number of threads may use it at once.
 class Bucket : public std::enable_shared_from_this<Bucket> {
@@ -38,10 +35,6 @@ class Bucket : public std::enable_shared_from_this<Bucket> {
   bool takes_crc32() const { return takes_crc32_; }
 
   Call CallFor(S3Request request) const;
-  // Whether the answer is a success, and has no error in its body.
-  static bool Succeeded(const HttpResponse& answer);
-  // The text of a child of the answer's XML root, or empty.
-  static std::string Field(const HttpResponse& answer, const char* name);
   Error Explain(const std::string& name, std::string_view action, const HttpResponse& answer) const;
   // These throw unless all succeed.
   HttpResponse Send(S3Request request, std::string_view action) const;

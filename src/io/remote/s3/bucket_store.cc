@@ -26,7 +26,7 @@ std::vector<std::string> VisibleNames(const Listing& listing) {
 }
 
 bool IsDenied(const HttpResponse& answer) {
-  return answer.status == 403 && Bucket::Field(answer, "Code") == "AccessDenied";
+  return answer.status == 403 && FieldOf(answer, "Code") == "AccessDenied";
 }
 
 }  // namespace

@@ -102,7 +102,7 @@ void Publication::Complete(std::span<const Step> steps, bool is_conditional) {
   for (size_t i = 0; i < steps.size(); ++i) {
     Upload& upload = *steps[i].upload;
     const HttpResponse& answer = calls[i].response;
-    const bool succeeded = upload.id.empty() ? answer.ok() : Bucket::Succeeded(answer);
+    const bool succeeded = upload.id.empty() ? answer.ok() : HasResult(answer);
     // A write whose answer was lost is refused when it is repeated, since it has succeeded. libcurl
     // may repeat it unasked.
     if (succeeded || IsOurs(upload.path)) {
@@ -154,14 +154,14 @@ void Publication::OfFolder(const ReplaceRules& rules) {
     if (may_mix) Mark();
     CompleteFolder(rules, outdated);
   } catch (const Error& error) {
-    if (!SettleAfterFailure()) throw;
+    if (!RollBackOrMark()) throw;
     throw Error(
         error.kind(), "",
         fmt::format("{}; the folder keeps the mark {}, and is refused until it is written anew",
                     error.what(), Quoted(kReplacingMark)),
         error.system_error());
   } catch (...) {
-    SettleAfterFailure();
+    RollBackOrMark();
     throw;
   }
   CleanUpBriefly([&] { lock_.Release(); });
@@ -200,7 +200,7 @@ void Publication::CompleteFolder(const ReplaceRules& rules, const EntryNames& ou
   CheckLockIsHeld();
 }
 
-bool Publication::SettleAfterFailure() {
+bool Publication::RollBackOrMark() {
   const bool undoes = can_be_undone_ && !is_in_doubt_;
   bool is_marked = marks_;
   CleanUpBriefly([&] {

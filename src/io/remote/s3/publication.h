@@ -48,8 +48,8 @@ class Publication {
 
   void Complete(std::span<const Step> steps, bool is_conditional = true);
   void CompleteFolder(const ReplaceRules& rules, const EntryNames& outdated);
-  // Returns whether the folder is left marked.
-  bool SettleAfterFailure();
+  // After a failure. Returns whether the folder is left marked.
+  bool RollBackOrMark();
 
   const BucketStore& store_;
   const Bucket& bucket_;

@@ -41,7 +41,7 @@ Upload Upload::FromRecord(std::string_view text, std::string_view name) {
 void Upload::Start(const Bucket& bucket, const std::string& output) {
   S3Request request{"POST", path, {{"uploads", ""}}, {{std::string(kOutputHeader), output}}};
   if (bucket.takes_crc32()) request.headers["x-amz-checksum-algorithm"] = "CRC32";
-  id = Bucket::Field(bucket.Send(std::move(request), "write it"), "UploadId");
+  id = FieldOf(bucket.Send(std::move(request), "write it"), "UploadId");
   if (id.empty()) Fail(ErrorKind::kIo, bucket.root() + path, "the server gave its upload no ID");
 }
 
