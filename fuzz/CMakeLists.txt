@@ -1,5 +1,9 @@
 # Without TENSORHAUL_FUZZ the targets are only compiled, which keeps them linted and up to date.
 set(fuzz_sources harness.cc mutator.cc targets.cc)
+if(tensorhaul_has_remote)
+  list(APPEND fuzz_sources remote.cc)
+  set_source_files_properties(targets.cc PROPERTIES COMPILE_DEFINITIONS TENSORHAUL_FUZZES_REMOTE)
+endif()
 if(TENSORHAUL_FUZZ)
   add_executable(tensorhaul_fuzz ${fuzz_sources})
   target_link_options(tensorhaul_fuzz PRIVATE -fsanitize=fuzzer)

@@ -1,6 +1,7 @@
 """Rewrites fuzz/seeds with each format's real writer, in the layouts that targets.cc describes.
 
 Run it in the tests' environment: `PYTHONPATH=tests/python python fuzz/make_seeds.py`.
+With the argument `remote`, it rewrites only that target's, whose layouts are in remote.cc.
 """
 
 import argparse
@@ -309,10 +310,70 @@ def calls_seeds() -> None:
         write("calls", f"call-{number}", index, data[offset : offset + size])
 
 
+def remote_seeds() -> None:
+    """In the words of S3, the hub and the AWS CLI."""
+
+    def seed(parser: str, name: str, text: object, other: str = "") -> None:
+        text = text if isinstance(text, str) else json.dumps(text)
+        write("remote", f"{parser} {name}", parser.encode(), text.encode(), other.encode())
+
+    seed("web", "signed", "https://user:word@example.test:8443/a%20b/../é.pt?Signature=a%2F&b=#c")
+    seed("web", "address", "http://[::1]:80/model/")
+    seed("bucket", "key", "my.bucket-1/run/step-1/.metadata")
+    seed("hub", "model", "org/name@v1%2F0/text_encoder/model.safetensors")
+    seed("hub", "dataset", "datasets/org/name@refs/pr/1/a")
+    large = {"type": "file", "path": "a/model.safetensors", "size": 9, "lfs": {"size": 9}}
+    small = {"type": "file", "path": "config.json", "size": 2}
+    seed("tree", "page", [{"type": "directory", "path": "a", "size": 0}, large, small])
+
+    def response(name: str, status: str, headers: dict[str, str], body: str = "") -> None:
+        lines = [f"HTTP/1.1 {status}", *(f"{key}: {value}" for key, value in headers.items())]
+        seed("response", name, "\r\n".join([*lines, ""]), body)
+
+    response(
+        "range", "206 Partial Content", {"Content-Range": "bytes 0-3/90", "ETag": '"a"'}, "data"
+    )
+    links = '<https://example.test/?p=1>; rel="prev", <https://example.test/?p=3>; rel="next"'
+    response("page", "200 OK", {"Link": links, "Content-Length": "2"}, "[]")
+    response("limit", "429 Too Many Requests", {"RateLimit": '"api";r=0;t=55', "Retry-After": "9"})
+    xml = '<?xml version="1.0" encoding="UTF-8"?>\n'
+    error = "<Error><Code>PermanentRedirect</Code><Region>eu-north-1</Region></Error>"
+    response("error", "301 Moved Permanently", {}, xml + error)
+    result = "<InitiateMultipartUploadResult><UploadId>a</UploadId></InitiateMultipartUploadResult>"
+    response("result", "200 OK", {}, xml + result)
+
+    files = "".join(
+        f"<Contents><Key>run/{key}</Key><ETag>&quot;a&quot;</ETag><Size>24</Size></Contents>"
+        for key in ("a+b%2B.pt", ".tensorhaul-lock-0a", ".tensorhaul-replacing")
+    )
+    listing = (
+        '<ListBucketResult xmlns="http://s3.amazonaws.com/doc/2006-03-01/">'
+        "<EncodingType>url</EncodingType><IsTruncated>true</IsTruncated>"
+        f"<NextContinuationToken>1/a=</NextContinuationToken>{files}"
+        "<CommonPrefixes><Prefix>run/step-1/</Prefix></CommonPrefixes></ListBucketResult>"
+    )
+    seed("listing", "page", xml + listing, "run/")
+    parts = [{"etag": '"a"', "crc32": "AAAAAA=="}]
+    seed("upload", "record", {"path": "run/a%20b", "id": "a", "parts": parts, "is_finished": True})
+    config = (
+        "\ufeff[default]\r\na=1\n[profile work] ; ours\nRegion = a\ns3 =\n  region = b\n# c = d"
+    )
+    seed("profile", "config", config, "profile work")
+    keys = {"Version": 1, "AccessKeyId": "a", "SecretAccessKey": "b", "SessionToken": "c"}
+    seed("keys", "soon", keys | {"Expiration": "2025-01-01T00:10:00.123-07:00"})
+    seed("keys", "never", keys | {"Expiration": "9999-12-31T23:59:59Z"})
+
+
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("only", nargs="?", choices=["remote"])
+    only = parser.parse_args().only
+    shutil.rmtree(SEEDS / only if only else SEEDS, ignore_errors=True)
+    remote_seeds()
+    if only:
+        return
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    shutil.rmtree(SEEDS, ignore_errors=True)
     with tempfile.TemporaryDirectory() as folder:
         os.chdir(folder)
         distributed_seeds()

@@ -22,6 +22,7 @@
 #include "io/memory_store.h"
 #include "model/layouts/apply.h"
 #include "model/lora/merge.h"
+#include "remote.h"
 #include "tensorhaul/inspect.h"
 #include "tensorhaul/internal/pack.h"
 
@@ -252,6 +253,9 @@ constexpr auto kTargets = std::to_array<Target>({
     {"model", Model},
     {"packed", Packed},
     {"calls", Calls},
+#ifdef TENSORHAUL_FUZZES_REMOTE
+    {"remote", Remote},
+#endif
 });
 
 const Target& ChosenTarget() {
