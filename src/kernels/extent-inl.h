@@ -37,8 +37,51 @@ Extent ExtentFrom(const std::byte* in, int64_t count, float scale) {
           hn::GetLane(hn::SumOfLanes(Ints(), zeros)) + rest.zeros};
 }
 
+// This finds the range and the zeros on the codes, which takes half the instructions. A code with
+// the sign bit is negative as a signed number, and above all others as an unsigned one.
+Extent ExtentOfBf16(const std::byte* in, int64_t count, float scale) {
+  const hn::Repartition<uint16_t, Floats> codes;
+  const hn::Repartition<int16_t, Floats> signed_codes;
+  constexpr int64_t kStep = 2 * kFloatLanes;
+  const int64_t whole = count - (count % kStep);
+  Extent extent = ScalarKernels().extent(DType::kBF16, in + (whole * 2), count - whole, scale);
+  if (whole == 0) return extent;
+  const FloatVec factor = hn::Set(Floats(), scale);
+  auto least = LoadBytes(codes, in);
+  auto most = least;
+  auto most_signed = hn::BitCast(signed_codes, least);
+  auto zeros = hn::Zero(codes);
+  FloatVec even_squares = hn::Zero(Floats());
+  FloatVec odd_squares = hn::Zero(Floats());
+  for (int64_t i = 0; i < whole; i += kStep) {
+    const auto pairs = LoadBytes(codes, in + (i * 2));
+    least = hn::Min(least, pairs);
+    most = hn::Max(most, pairs);
+    most_signed = hn::Max(most_signed, hn::BitCast(signed_codes, pairs));
+    zeros = hn::Sub(zeros, hn::VecFromMask(codes, hn::Eq(hn::Add(pairs, pairs), hn::Zero(codes))));
+    const IntVec words = hn::BitCast(Ints(), pairs);
+    const FloatVec even = hn::Mul(hn::BitCast(Floats(), hn::ShiftLeft<16>(words)), factor);
+    const FloatVec odd = hn::Mul(hn::BitCast(Floats(), hn::And(words, Splat(~0xFFFF))), factor);
+    even_squares = hn::MulAdd(even, even, even_squares);
+    odd_squares = hn::MulAdd(odd, odd, odd_squares);
+  }
+  // Whatever the signs, both ends of the range are among these three.
+  for (const uint32_t code :
+       {hn::GetLane(hn::MinOfLanes(codes, least)), hn::GetLane(hn::MaxOfLanes(codes, most)),
+        static_cast<uint16_t>(hn::GetLane(hn::MaxOfLanes(signed_codes, most_signed)))}) {
+    const auto value = std::bit_cast<float>(code << 16U);
+    extent.min = std::min(extent.min, value);
+    extent.max = std::max(extent.max, value);
+  }
+  const IntVec counts = hn::BitCast(Ints(), zeros);
+  extent.zeros += hn::GetLane(
+      hn::SumOfLanes(Ints(), hn::Add(hn::And(counts, Splat(0xFFFF)), hn::ShiftRight<16>(counts))));
+  extent.squares += hn::GetLane(hn::SumOfLanes(Floats(), hn::Add(even_squares, odd_squares)));
+  return extent;
+}
+
 Extent ExtentOf(DType from, const std::byte* in, int64_t count, float scale) {
-  if (from == DType::kBF16) return ExtentFrom<DType::kBF16>(in, count, scale);
+  if (from == DType::kBF16) return ExtentOfBf16(in, count, scale);
   if (from == DType::kF16) return ExtentFrom<DType::kF16>(in, count, scale);
   return ExtentFrom<DType::kF32>(in, count, scale);
 }

@@ -158,7 +158,12 @@ def load_into(
     if broadcast and ranks.sets:
         from .._dist.broadcast import broadcast_into
 
-        report = broadcast_into(targets, wish, open_source, threads, ranks, destination.prepare)
+        naming = {}
+        with ranks.attempt():
+            naming = {"select": select, "rename": pattern_list(rename)}
+        report = broadcast_into(
+            targets, wish, open_source, threads, ranks, destination.prepare, naming
+        )
     else:
         if ranks.error is None:
             with ranks.attempt():

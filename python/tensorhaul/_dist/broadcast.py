@@ -52,6 +52,17 @@ def _plan(
     return reader, [_RankSchedule(rounds[rank], report) for rank, report in reports.items()]
 
 
+def _check_naming(own: Mapping[str, object], ranks: Ranks) -> None:
+    first = ranks.scatter([own] * ranks.size) or {}
+    for option, value in own.items():
+        if value and value != first.get(option):
+            with ranks.attempt():
+                raise InvalidArgumentError(
+                    f"with broadcast, the reading rank's `{option}` counts for all, but this "
+                    f"rank's is {value!r} and that one's {first.get(option)!r}"
+                )
+
+
 def broadcast_into(
     targets: Sequence[TensorToFill],
     wish: Wish,
@@ -59,9 +70,11 @@ def broadcast_into(
     threads: int | None,
     ranks: Ranks,
     prepare: Callable[[Report], Sequence[TensorToFill]] | None = None,
+    naming: Mapping[str, object] | None = None,
 ) -> Report:
     """The first of the ranks opens the source. `prepare` may replace the targets once they match.
 
+    `naming` has the options that this rank gave to choose tensors. The first rank's count for all.
     A rank that has an error already must still call this, so that the others hear of it.
     """
     if len(ranks.sets) > 1:
@@ -70,6 +83,7 @@ def broadcast_into(
                 "the DTensors lie on several meshes; pass group= to broadcast"
             )
     ranks.agree()
+    _check_naming(naming or {}, ranks)
     request = wish, [target.read.ranges for target in targets]
     requests = list(ranks.gather(request if ranks.error is None else None))
     wishes = {rank: one for rank, one in zip(ranks.members, requests, strict=False) if one}

@@ -53,7 +53,8 @@ Layout LayOutFolder(const Value& tree, std::span<const TensorSpec> specs,
     warnings.push_back(
         "DCP holds only string keys, so for all readers but restore the keys of these dicts become "
         "strings: " +
-        QuotedList(flat.respelled));
+        QuotedList(flat.respelled) +
+        ". save_async keeps an optimizer's state by its parameters' names");
   }
   DataFiles files(0, first_file, max_file_size, specs, index);
   std::vector<Listed> entries;

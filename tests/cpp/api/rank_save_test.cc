@@ -137,8 +137,14 @@ TEST_F(RankSaves, WhicheverCallFailsTheOutputIsTheOldOrTheNew) {
       if (!succeeded) reported.insert(call);
       if (call.empty()) break;
     }
-    EXPECT_THAT(reported, ::testing::IsSupersetOf({"open", "mkdir", "pwrite", "fsync", "rename"}));
-    EXPECT_FALSE(reported.contains(""));
+    EXPECT_FALSE(reported.empty() || reported.contains(""));
+    // The threads decide which call is the nth, so the loop may have passed over any one of them.
+    for (const std::string_view failing : {"open", "mkdir", "pwrite", "fsync", "rename"}) {
+      const testing::FaultySystem faulty(
+          [&](std::string_view call) { return call == failing ? ENOSPC : 0; });
+      EXPECT_THROW(SaveTogether(format, 1), Error) << failing;
+    }
+    SaveTogether(format, 0);
   }
 }
 

@@ -208,6 +208,21 @@ TEST(Kernels, ExtentAtEveryLengthAndOddAddresses) {
   }
 }
 
+TEST(Kernels, ExtentOfBf16WithOneSign) {
+  for (const Kernels* kernels : testing::RunnableKernels()) {
+    for (const float sign : {1.0F, -1.0F}) {
+      std::vector<float> values(64);
+      for (size_t i = 0; i < values.size(); ++i)
+        values[i] = sign * static_cast<float>(1 + (i * 7 % 64));
+      Bytes in(2 * values.size());
+      ScalarKernels().narrow(DType::kBF16, values.data(), in.data(), 64);
+      const Extent extent = kernels->extent(DType::kBF16, in.data(), 64, 1);
+      EXPECT_EQ(extent.min, std::ranges::min(values)) << kernels->name;
+      EXPECT_EQ(extent.max, std::ranges::max(values)) << kernels->name;
+    }
+  }
+}
+
 TEST(Kernels, ExtentShowsANanAnywhere) {
   for (const Kernels* kernels : testing::RunnableKernels()) {
     for (size_t at = 0; at < 70; ++at) {

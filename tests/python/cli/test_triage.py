@@ -27,7 +27,7 @@ def train(model, folder):
             model.model.get_parameter(PLANTED).data[3, 4] = torch.inf
         if step % 1000 == 0:
             state = {"model": model, "optimizer": optimizer, "step": step}
-            tensorhaul.save(state, folder / f"step-{step}", format="dcp")
+            tensorhaul.save_async(state, folder / f"step-{step}", format="dcp").result()
         if step == 1000:
             model.save_pretrained(folder / "exported")
 

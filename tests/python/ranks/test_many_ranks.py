@@ -212,6 +212,10 @@ def on_failing(folder, damaged):
         with pytest.raises(tensorhaul.CorruptError, match="checksum"):
             tensorhaul.load_into(target, damaged, broadcast=broadcast, group=dist.group.WORLD)
 
+    for option in {"rename": f"layers.{rank}.*=layers.0.*"}, {"select": f"stage{rank}"}:
+        with pytest.raises(ValueError, match="counts for all"):
+            tensorhaul.load_into(sharded(), folder / "hf", broadcast=True, **option)
+
     # Meshes that only overlap.
     target = sharded(mesh=square["dp"]) | sharded("down.weight", square["tp"])
     with pytest.raises(FileNotFoundError, match="gone"):

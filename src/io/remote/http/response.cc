@@ -43,8 +43,13 @@ std::chrono::seconds HttpResponse::pause() const {
 }
 
 std::string_view HttpResponse::next_page() const {
-  const auto link = MatchGlob("*<*>; rel=\"next\"*", header("link"));
-  return link ? (*link)[1].substr((*link)[1].rfind('<') + 1) : "";
+  std::string_view links = header("link");
+  while (const auto link = MatchGlob("*<*>*", links)) {
+    links = (*link)[2];
+    const std::string parameters = Lowercase(links.substr(0, links.find('<')));
+    if (Contains(parameters, "rel=\"next\"") || Contains(parameters, "rel=next")) return (*link)[1];
+  }
+  return {};
 }
 
 void HttpResponse::AddHeaderLine(std::string_view line) {
