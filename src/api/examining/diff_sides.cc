@@ -186,6 +186,7 @@ std::pair<ComparedSide, ComparedSide> OpenSides(const std::filesystem::path& a_p
     const model::Renamer renamer(side->options.rename);
     if (renamer.empty()) continue;
     std::vector<std::string> paths;
+    paths.reserve(side->values.size());
     for (SavedValue& saved : side->values)
       paths.push_back(std::exchange(saved.path, renamer.Apply(saved.path)));
     renamer.Apply(side->tensors, std::move(paths), side->source.catalog.path);

@@ -49,7 +49,7 @@ std::vector<std::string> MisfitsWithConfig(const OpenedCheckpoint& source,
   const bool claims_model = !catalog.folder.empty() && model::IsModelConfig(catalog.config) &&
                             catalog.stem != "adapter_model" && catalog.settings_path.empty() &&
                             catalog.stem != "consolidated" && source.options.weights.empty() &&
-                            !(file && file->kind == hf_folder::WeightsName::Kind::kShard) &&
+                            (!file || file->kind != hf_folder::WeightsName::Kind::kShard) &&
                             std::ranges::none_of(tensors, is_of_run);
   const Json none;
   std::vector<std::string> misfits =
