@@ -55,7 +55,7 @@ class JsonParser {
     }
     if (token.starts_with('[')) {
       Json array = Json::Array();
-      for (const ondemand::value item : value.get_array()) array.Append(Value(item, depth + 1));
+      for (auto item : value.get_array()) array.Append(Value(item.value(), depth + 1));
       return array;
     }
     if (token.starts_with('"')) return Json::String(value.get_string());

@@ -1,6 +1,7 @@
 #include "quant/scheme.h"
 
 #include <algorithm>
+#include <cstring>
 
 #include "base/dtypes.h"
 #include "base/fail.h"
