@@ -2,6 +2,7 @@
 
 import re
 import subprocess
+import tarfile
 
 from support import ROOT
 
@@ -15,8 +16,19 @@ PINS = {
 }
 
 
+def copy_with_empty_file(source, target, name):
+    with tarfile.open(source) as old, tarfile.open(target, "w:gz") as new:
+        for member in old:
+            new.addfile(member, old.extractfile(member) if member.isfile() else None)
+        top = old.getnames()[0].split("/")[0]
+        new.addfile(tarfile.TarInfo(f"{top}/{name}"))
+
+
 def debians_sources(folder):
-    """Debian 13 has some of the pinned archives as they are, and has repacked the others."""
+    """Debian 13 has some of the pinned archives as they are, and has repacked the others.
+
+    Its zlib lacks a file for Windows, which zlib's own CMakeLists.txt names but we do not compile.
+    """
     packages = {name: name for name in PINS} | {
         "fmt": "fmtlib",
         "msgpack": "msgpack-cxx",
@@ -34,4 +46,7 @@ def debians_sources(folder):
     subprocess.run([*apt, "source", "--download-only", *packages.values()], cwd=folder, check=True)
     for name, package in packages.items():
         [archive] = folder.glob(f"{package}_*.orig.tar.?z")
-        archive.rename(folder / PINS[name][0])
+        if name == "zlib":
+            copy_with_empty_file(archive, folder / PINS[name][0], "win32/zlib1.rc")
+        else:
+            archive.rename(folder / PINS[name][0])
