@@ -103,4 +103,4 @@ def test_pip_installs_the_sdist_and_the_self_contained_wheel(tmp_path, cached_bu
     of_glibc = {"libc", "libm", "libresolv", "libpthread", "libdl", "librt"}
     assert outside <= of_glibc | {"libstdc++", "libgcc_s", "libz"}
     licensed = {path.name for path in package.parent.glob("tensorhaul-*/licenses/*")}
-    assert licensed >= {"LICENSE", "nanobind", "libhwy", "simdjson", "libcurl", "openssl"}
+    assert licensed >= {"LICENSE", "nanobind", "highway", "simdjson", "libcurl", "openssl"}
